@@ -1,0 +1,1 @@
+//! Stream ordering derived from declared accesses.

@@ -1,0 +1,9 @@
+//! Continuous batching: the scheduler decides, the runner acts, and one thread joins the two.
+
+mod options;
+mod request;
+mod step;
+
+pub use options::{DeviceChoice, Options};
+pub use request::{Event, Finish, Request, Sampling, Token};
+pub use step::{Execute, Input, Limits, Run, STEPS_IN_FLIGHT, Step};

@@ -1,0 +1,42 @@
+//! The one error type. Each message names the cause and the values seen.
+
+/// A result with Lockstream's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong.
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An operation was given operands that do not fit one another.
+    #[error("{op}: {problem}")]
+    #[non_exhaustive]
+    Shape { op: &'static str, problem: String },
+    /// The model's configuration is malformed or describes a model that is not supported.
+    #[error("config.json: {0}")]
+    Config(String),
+    /// A checkpoint's file or tensor is missing, truncated or mis-shaped.
+    #[error("checkpoint: {0}")]
+    Checkpoint(String),
+    /// The launch options contradict one another, the model or the device.
+    #[error("{0}")]
+    Options(String),
+    /// The model and its caches do not fit the device's memory.
+    #[error("{0}")]
+    Budget(String),
+    /// A request has a value that cannot be served.
+    #[error("{0}")]
+    Request(String),
+    /// A request needs more positions than the server allows.
+    #[error(
+        "this model's maximum context length is {limit} tokens, but the request needs \
+         {prompt} for its prompt and {output} for its reply"
+    )]
+    #[non_exhaustive]
+    ContextLength { limit: usize, prompt: usize, output: usize },
+    /// The driver, the card or the kernel compiler failed or is absent.
+    #[error("{0}")]
+    Device(String),
+    /// The engine could not finish a request.
+    #[error("{0}")]
+    Engine(String),
+}
