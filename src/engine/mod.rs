@@ -1,9 +1,12 @@
 //! Continuous batching: the scheduler decides, the runner acts, and one thread joins the two.
 
+mod handle;
 mod options;
 mod request;
+mod scheduler;
 mod step;
 
+pub use handle::{Engine, Ticket};
 pub use options::{DeviceChoice, Options};
 pub use request::{Event, Finish, Request, Sampling, Token};
 pub use step::{Execute, Input, Limits, Run, STEPS_IN_FLIGHT, Step};

@@ -1,0 +1,237 @@
+//! A model's files: its configuration, and its tensors as they lie on disk.
+
+use std::collections::{BTreeSet, HashMap};
+use std::fmt::{self, Display};
+use std::fs::{self, File};
+use std::path::{Component, Path};
+
+use memmap2::Mmap;
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use serde::Deserialize;
+
+use super::Config;
+use crate::error::{Error, Result};
+
+const CONFIG_FILE: &str = "config.json";
+const INDEX_FILE: &str = "model.safetensors.index.json";
+const SINGLE_FILE: &str = "model.safetensors";
+
+/// A configuration with its tensors. Opening one reads only the headers of its files.
+pub struct Checkpoint {
+    config: Config,
+    shards: Vec<Shard>,
+    /// Each tensor's shard, and its byte offsets from the start of that file.
+    tensors: HashMap<String, (usize, TensorInfo)>,
+}
+
+struct Shard {
+    name: String,
+    bytes: Box<dyn AsRef<[u8]> + Send + Sync>,
+}
+
+impl Checkpoint {
+    /// Maps the shards that `model.safetensors.index.json` names or, without that file,
+    /// `model.safetensors`. The files must not change while the checkpoint is open.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Config`] if the model is not supported, and [`Error::Checkpoint`] if a file is
+    /// missing, truncated or malformed.
+    pub fn open(folder: &Path) -> Result<Self> {
+        let mut checkpoint = Self::open_dummy(folder)?;
+        let files = if folder.join(INDEX_FILE).exists() {
+            Self::weight_files(&read_text(&folder.join(INDEX_FILE))?)?
+        } else if folder.join(SINGLE_FILE).exists() {
+            vec![SINGLE_FILE.to_owned()]
+        } else {
+            return Err(Error::Checkpoint(format!(
+                "{} has neither {INDEX_FILE} nor {SINGLE_FILE}",
+                folder.display()
+            )));
+        };
+        for file in files {
+            let path = folder.join(file);
+            checkpoint.add_shard(path.display().to_string(), map(&path)?)?;
+        }
+        Ok(checkpoint)
+    }
+
+    /// A checkpoint from the contents of a `config.json` and of one safetensors file.
+    ///
+    /// # Errors
+    ///
+    /// As [`Checkpoint::open`].
+    pub fn embedded(config_json: &str, safetensors: &'static [u8]) -> Result<Self> {
+        let mut checkpoint = Self::dummy(Config::from_json(config_json)?);
+        checkpoint.add_shard("the embedded model".to_owned(), safetensors)?;
+        Ok(checkpoint)
+    }
+
+    /// A checkpoint without tensors, which stands for random weights.
+    pub fn dummy(config: Config) -> Self {
+        Self { config, shards: Vec::new(), tensors: HashMap::new() }
+    }
+
+    /// A [dummy](Checkpoint::dummy) from the folder's `config.json` alone.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Checkpoint`] if that file cannot be read, and [`Error::Config`] if the model is
+    /// not supported.
+    pub fn open_dummy(folder: &Path) -> Result<Self> {
+        Ok(Self::dummy(Config::from_json(&read_text(&folder.join(CONFIG_FILE))?)?))
+    }
+
+    pub fn is_dummy(&self) -> bool {
+        self.shards.is_empty()
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
+    /// A tensor's bytes: row-major, little-endian, and at any alignment.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Checkpoint`] if the tensor is missing or has another type or shape.
+    pub fn tensor(&self, name: &str, dtype: Dtype, shape: &[usize]) -> Result<&[u8]> {
+        let refuse = |found: &str| {
+            Error::Checkpoint(format!(
+                "tensor `{name}` is {found}, but the model needs {dtype} {shape:?}"
+            ))
+        };
+        let (shard, info) = self.tensors.get(name).ok_or_else(|| refuse("missing"))?;
+        let shard = &self.shards[*shard];
+        if info.dtype != dtype || info.shape != shape {
+            return Err(refuse(&format!("{} {:?} in {}", info.dtype, info.shape, shard.name)));
+        }
+        let (start, end) = info.data_offsets;
+        Ok(&(*shard.bytes).as_ref()[start..end])
+    }
+
+    /// The distinct shards that the text of a `model.safetensors.index.json` names, sorted.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Checkpoint`] if the index is malformed, is empty, or names a file outside its
+    /// own folder.
+    pub fn weight_files(index_json: &str) -> Result<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: HashMap<String, String>,
+        }
+        let index: Index = serde_json::from_str(index_json.trim_start_matches('\u{feff}'))
+            .map_err(|cause| Error::Checkpoint(format!("{INDEX_FILE} is malformed: {cause}")))?;
+        let files: BTreeSet<String> = index.weight_map.into_values().collect();
+        if files.is_empty() {
+            return Err(Error::Checkpoint(format!("{INDEX_FILE} names no tensors")));
+        }
+        if let Some(file) = files.iter().find(|file| !is_inside_folder(file)) {
+            return Err(Error::Checkpoint(format!(
+                "{INDEX_FILE} names the shard {file:?}, which is not inside the model's folder"
+            )));
+        }
+        Ok(files.into_iter().collect())
+    }
+
+    fn add_shard(
+        &mut self,
+        name: String,
+        bytes: impl AsRef<[u8]> + Send + Sync + 'static,
+    ) -> Result<()> {
+        let tensors = read_header(bytes.as_ref())
+            .map_err(|problem| Error::Checkpoint(format!("{name} {problem}")))?;
+        let shard = self.shards.len();
+        self.shards.push(Shard { name, bytes: Box::new(bytes) });
+        for (tensor, info) in tensors {
+            if let Some(&(earlier, _)) = self.tensors.get(&tensor) {
+                return Err(Error::Checkpoint(format!(
+                    "tensor `{tensor}` is in both {} and {}",
+                    self.shards[earlier].name, self.shards[shard].name
+                )));
+            }
+            self.tensors.insert(tensor, (shard, info));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoint")
+            .field("config", &self.config)
+            .field("shards", &self.shards.len())
+            .field("tensors", &self.tensors.len())
+            .finish()
+    }
+}
+
+/// A file's tensors with offsets from its start, or the end of a sentence about its fault.
+///
+/// `SafeTensors::read_metadata` would refuse a truncated file without saying what is cut off.
+fn read_header(file: &[u8]) -> Result<Vec<(String, TensorInfo)>, String> {
+    let present = file.len();
+    let truncated = |part: &dyn Display, needed: u64| {
+        format!("is truncated: {part} needs {needed} bytes, but the file has {present}")
+    };
+    let (length, rest) = file.split_first_chunk().ok_or_else(|| truncated(&"its header", 8))?;
+    if rest.first().is_some_and(|&byte| byte != b'{') {
+        return Err(if file.starts_with(b"version https://git-lfs") {
+            "is a Git LFS pointer, not the weights; run `git lfs pull`".to_owned()
+        } else {
+            "is not a safetensors file: its header is not a JSON object".to_owned()
+        });
+    }
+    let length = u64::from_le_bytes(*length);
+    let (header, data) = usize::try_from(length)
+        .ok()
+        .and_then(|length| rest.split_at_checked(length))
+        .ok_or_else(|| truncated(&"its header", length.saturating_add(8)))?;
+    // Parsing also checks that the tensors tile the data and that each is as long as its shape.
+    let metadata: Metadata =
+        serde_json::from_slice(header).map_err(|cause| format!("has a bad header: {cause}"))?;
+
+    let data_start = present - data.len();
+    let mut tensors: Vec<_> = metadata.tensors().into_iter().collect();
+    tensors.sort_unstable_by_key(|(_, info)| info.data_offsets);
+    tensors
+        .into_iter()
+        .map(|(name, info)| {
+            let (start, end) = info.data_offsets;
+            if end > data.len() {
+                return Err(truncated(&format_args!("tensor `{name}`"), (data_start + end) as u64));
+            }
+            let data_offsets = (data_start + start, data_start + end);
+            Ok((name, TensorInfo { data_offsets, ..info.clone() }))
+        })
+        .collect()
+}
+
+/// Judges by the name alone, since the hub's cache links each file to a blob outside the folder.
+fn is_inside_folder(file: &str) -> bool {
+    let path = Path::new(file);
+    path.file_name().is_some()
+        && path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    fs::read_to_string(path).map_err(|cause| unreadable(path, cause))
+}
+
+#[allow(unsafe_code)]
+fn map(path: &Path) -> Result<Mmap> {
+    let file = File::open(path).map_err(|cause| unreadable(path, cause))?;
+    // SAFETY: the mapping is read-only, and `Checkpoint::open` requires that nobody changes the
+    // file while it is mapped.
+    unsafe { Mmap::map(&file) }.map_err(|cause| unreadable(path, cause))
+}
+
+fn unreadable(path: &Path, cause: std::io::Error) -> Error {
+    Error::Checkpoint(format!("cannot read {}: {cause}", path.display()))
+}
