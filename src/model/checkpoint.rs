@@ -235,3 +235,6 @@ fn map(path: &Path) -> Result<Mmap> {
 fn unreadable(path: &Path, cause: std::io::Error) -> Error {
     Error::Checkpoint(format!("cannot read {}: {cause}", path.display()))
 }
+
+#[cfg(test)]
+mod tests;

@@ -290,3 +290,6 @@ impl<'a> Keys<'a> {
         self.read(key, "a float32 above 0", |&number: &f32| number > 0.0 && number.is_finite())
     }
 }
+
+#[cfg(test)]
+pub(super) mod tests;
