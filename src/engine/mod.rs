@@ -1,6 +1,8 @@
 //! Continuous batching: the scheduler decides, the runner acts, and one thread joins the two.
 
 mod handle;
+#[cfg(test)]
+mod mock;
 mod options;
 mod request;
 mod scheduler;

@@ -273,3 +273,6 @@ impl Sequence {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,240 @@
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::time::Duration;
+
+use super::*;
+use crate::engine::Step;
+use crate::engine::mock::{LIMITS, Mock, reply_alone, request};
+
+/// Turns a hang into a failure; no test waits this long when it passes.
+const DEADLINE: Duration = Duration::from_secs(60);
+
+fn engine() -> Engine {
+    Engine::spawn(Box::new(Mock::new(LIMITS)), LIMITS).unwrap()
+}
+
+/// A mock that calls `on_collect`, with the number of steps in flight, before each collection.
+struct Hooked<F> {
+    mock: Mock,
+    in_flight: usize,
+    on_collect: F,
+}
+
+impl<F: FnMut(usize) -> Result<()>> Execute for Hooked<F> {
+    fn submit(&mut self, step: &Step) -> Result<()> {
+        self.in_flight += 1;
+        self.mock.submit(step)
+    }
+
+    fn collect(&mut self) -> Result<Vec<Option<Token>>> {
+        (self.on_collect)(self.in_flight)?;
+        self.in_flight -= 1;
+        self.mock.collect()
+    }
+}
+
+fn hooked(limits: Limits, on_collect: impl FnMut(usize) -> Result<()> + Send + 'static) -> Engine {
+    Engine::spawn(Box::new(Hooked { mock: Mock::new(limits), in_flight: 0, on_collect }), limits)
+        .unwrap()
+}
+
+/// An engine of one slot that collects a step for each permit, and freely once their sender is gone.
+fn gated(then: fn() -> Result<()>) -> (Engine, Sender<()>) {
+    let (permit, permits) = mpsc::channel();
+    let engine =
+        hooked(Limits { slots: 1, ..LIMITS }, move |_| match permits.recv_timeout(DEADLINE) {
+            Ok(()) => Ok(()),
+            Err(_) => then(),
+        });
+    (engine, permit)
+}
+
+fn submit(engine: &Engine, request: Request) -> (Ticket, Receiver<Event>) {
+    let (sender, events) = mpsc::channel();
+    (engine.submit(request, move |event| drop(sender.send(event))).unwrap(), events)
+}
+
+/// Waits for the sink to be dropped, and gives the events that were not tokens.
+fn ends(events: &Receiver<Event>) -> Vec<Event> {
+    let mut ends = Vec::new();
+    loop {
+        match events.recv_timeout(DEADLINE) {
+            Ok(Event::Token(_)) => {}
+            Ok(end) => ends.push(end),
+            Err(RecvTimeoutError::Disconnected) => return ends,
+            Err(RecvTimeoutError::Timeout) => panic!("the sink was never dropped"),
+        }
+    }
+}
+
+fn assert_fails(events: &Receiver<Event>, message: &str) {
+    match &ends(events)[..] {
+        [Event::Failed(error)] => assert_eq!(error.to_string(), message),
+        other => panic!("expected one failure, got {other:?}"),
+    }
+}
+
+fn assert_serves(engine: &Engine, request: Request) {
+    let due = reply_alone(&request, engine.limits());
+    let (tokens, finish) = engine.generate(request).unwrap();
+    assert_eq!((tokens, Some(finish)), due);
+}
+
+#[test]
+fn concurrent_callers_get_the_tokens_they_get_alone() {
+    let engine = &engine();
+    thread::scope(|scope| {
+        for caller in 0..8 {
+            scope.spawn(move || {
+                (0..10).for_each(|reply| assert_serves(engine, request(1 + 70 * caller, reply)));
+            });
+        }
+    });
+}
+
+#[test]
+fn a_second_step_is_queued_while_the_first_is_awaited() {
+    let (sender, depths) = mpsc::channel();
+    let engine = hooked(LIMITS, move |in_flight| {
+        sender.send(in_flight).unwrap();
+        Ok(())
+    });
+    assert_serves(&engine, request(5, 4));
+    assert_eq!(depths.try_iter().collect::<Vec<_>>(), [2, 2, 2, 1]);
+}
+
+#[test]
+fn a_refusal_names_the_field_and_its_value() {
+    let engine = engine();
+    let refusal = |change: fn(&mut Request)| {
+        let mut request = request(3, 1);
+        change(&mut request);
+        let Err(Error::Request(message)) = engine.generate(request) else { panic!("not refused") };
+        message.split_once(", but must be ").unwrap().0.to_owned()
+    };
+    assert_eq!(refusal(|r| r.prompt.clear()), "`prompt` is empty");
+    assert_eq!(refusal(|r| r.prompt[2] = 50), "`prompt[2]` is 50");
+    assert_eq!(refusal(|r| r.stop_ids.push(50)), "`stop_ids[0]` is 50");
+    assert_eq!(refusal(|r| r.sampling.temperature = -0.5), "`temperature` is -0.5");
+    assert_eq!(refusal(|r| r.sampling.temperature = f32::INFINITY), "`temperature` is inf");
+    assert_eq!(refusal(|r| r.sampling.temperature = f32::NAN), "`temperature` is NaN");
+    assert_eq!(refusal(|r| r.sampling.top_p = 0.0), "`top_p` is 0");
+    assert_eq!(refusal(|r| r.sampling.top_p = 1.5), "`top_p` is 1.5");
+    assert_eq!(refusal(|r| r.sampling.top_p = f32::NAN), "`top_p` is NaN");
+    assert_eq!(refusal(|r| r.sampling.min_p = -0.1), "`min_p` is -0.1");
+    assert_eq!(refusal(|r| r.sampling.min_p = 1.5), "`min_p` is 1.5");
+    assert_eq!(refusal(|r| r.sampling.top_logprobs = 21), "`top_logprobs` is 21");
+}
+
+#[test]
+fn prompt_and_reply_may_fill_the_context_but_not_exceed_it() {
+    let engine = engine();
+    assert_serves(&engine, request(1000, 24));
+    let unlimited = |prompt| Request { max_new_tokens: None, ..request(prompt, 0) };
+    assert_serves(&engine, unlimited(1023));
+    for (request, needed) in [
+        (request(1000, 25), (1000, 25)),
+        (request(1, usize::MAX), (1, usize::MAX)),
+        (unlimited(1024), (1024, 1)),
+    ] {
+        let Err(Error::ContextLength { limit, prompt, output }) = engine.generate(request) else {
+            panic!("{needed:?} was not refused");
+        };
+        assert_eq!((limit, (prompt, output)), (1024, needed));
+    }
+}
+
+#[test]
+fn dropping_a_ticket_cancels_a_running_or_queued_request() {
+    let (engine, permit) = gated(|| Ok(()));
+    let (running_ticket, running) = submit(&engine, request(5, 1000));
+    let (queued_ticket, queued) = submit(&engine, request(5, 1000));
+    permit.send(()).unwrap();
+    assert!(matches!(running.recv_timeout(DEADLINE), Ok(Event::Token(_))));
+    drop((running_ticket, queued_ticket, permit));
+    assert!(ends(&running).is_empty() && ends(&queued).is_empty());
+    assert_serves(&engine, request(5, 3));
+}
+
+fn assert_death_fails_everything(die: fn() -> Result<()>, message: &str) {
+    let (engine, permit) = gated(die);
+    let (_ticket, running) = submit(&engine, request(5, 9));
+    permit.send(()).unwrap();
+    assert!(matches!(running.recv_timeout(DEADLINE), Ok(Event::Token(_))));
+    let (_ticket, queued) = submit(&engine, request(5, 9));
+    engine.health().unwrap();
+    drop(permit);
+    assert_fails(&running, message);
+    assert_fails(&queued, message);
+    assert_eq!(engine.health().unwrap_err().to_string(), message);
+    assert_eq!(engine.generate(request(5, 9)).unwrap_err().to_string(), message);
+}
+
+#[test]
+fn an_executor_error_fails_pending_and_later_requests() {
+    assert_death_fails_everything(
+        || Err(Error::Device("the card is gone".to_owned())),
+        "the engine has stopped: the card is gone",
+    );
+}
+
+#[test]
+fn an_executor_panic_fails_pending_and_later_requests() {
+    assert_death_fails_everything(
+        || panic!("a broken invariant"),
+        "the engine has stopped: its thread panicked: a broken invariant",
+    );
+}
+
+#[test]
+fn a_panicking_sink_cancels_its_own_request_only() {
+    let engine = engine();
+    let (sender, events) = mpsc::channel();
+    let sink = move |event| {
+        sender.send(event).unwrap();
+        panic!("a broken sink");
+    };
+    let _ticket = engine.submit(request(5, 9), sink).unwrap();
+    assert!(ends(&events).is_empty());
+    assert_serves(&engine, request(5, 9));
+}
+
+#[test]
+fn dropping_the_engine_collects_its_steps_and_fails_what_is_pending() {
+    let (sender, depths) = mpsc::channel();
+    let (give_mailbox, mailboxes) = mpsc::channel::<Arc<Mailbox>>();
+    let engine = hooked(LIMITS, move |in_flight| {
+        sender.send(in_flight).unwrap();
+        // The first step lasts until the drop has begun.
+        if let Ok(mailbox) = mailboxes.recv() {
+            while mailbox.lock().closed.is_none() {
+                thread::yield_now();
+            }
+        }
+        Ok(())
+    });
+    give_mailbox.send(Arc::clone(&engine.mailbox)).unwrap();
+    drop(give_mailbox);
+    let (_ticket, events) = submit(&engine, request(5, 9));
+    assert_eq!(depths.recv_timeout(DEADLINE), Ok(2));
+    drop(engine);
+    assert_eq!(depths.try_iter().collect::<Vec<_>>(), [1]);
+    assert_fails(&events, "the engine has stopped: it was shut down");
+}
+
+#[test]
+fn a_sink_may_own_a_ticket_and_the_last_reference_to_the_engine() {
+    let (engine, permit) = gated(|| Ok(()));
+    let engine = Arc::new(engine);
+    let (sender, owner) = mpsc::channel();
+    let (give, owned) = mpsc::channel();
+    let sink = move |event| {
+        drop(owned.try_recv());
+        drop(sender.send(event));
+    };
+    let _ticket = engine.submit(request(5, 9), sink).unwrap();
+    let (other_ticket, other) = submit(&engine, request(5, 9));
+    assert!(give.send((other_ticket, engine)).is_ok());
+    drop(permit);
+    assert_fails(&owner, "the engine has stopped: it was shut down");
+    assert!(ends(&other).is_empty());
+}
