@@ -1,0 +1,111 @@
+//! The driver calls and handles that cudarc's safe layer does not cover.
+
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use cudarc::driver::{CudaGraph, CudaStream, DriverError, sys};
+
+use super::failed_to;
+use crate::node::Node;
+use crate::{Addresses, Error, Geometry, Result};
+
+/// A kernel with its parameters built. It must not outlive the node that it was made from.
+pub(super) struct Launch {
+    function: sys::CUfunction,
+    pub geometry: Geometry,
+    params: Box<dyn Any>,
+}
+
+// SAFETY: a function handle is valid on every thread. The parameters are `Copy`, so they have no
+// destructor, and nothing but the driver looks at them again, as bytes.
+unsafe impl Send for Launch {}
+// SAFETY: as above, and neither is ever changed.
+unsafe impl Sync for Launch {}
+
+impl Launch {
+    pub fn new(node: &Node, addresses: Vec<u64>) -> Result<Self> {
+        let name = || node.name.clone();
+        let Some(call) = node.kernel() else {
+            return Err(Error::WrongDevice {
+                node: name(),
+                device: "CUDA",
+                recorded: "host function",
+            });
+        };
+        let function =
+            call.kernel.function().map_err(|reason| Error::Kernel { node: name(), reason })?;
+        let params = (call.params)(&Addresses::new(node, addresses));
+        Ok(Self { function, geometry: call.geometry, params })
+    }
+
+    /// Launches the kernel on `stream`, whose context must be current.
+    pub fn issue(
+        &self,
+        stream: &CudaStream,
+        dependent: bool,
+    ) -> std::result::Result<(), DriverError> {
+        let mut attribute = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: [0; 4],
+            value: sys::CUlaunchAttributeValue { pad: [0; 64] },
+        };
+        attribute.value.programmaticStreamSerializationAllowed = 1;
+        let Geometry { grid: [x, y, z], threads, shared_bytes } = self.geometry;
+        let config = sys::CUlaunchConfig {
+            gridDimX: x,
+            gridDimY: y,
+            gridDimZ: z,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shared_bytes,
+            hStream: stream.cu_stream(),
+            attrs: if dependent { &raw mut attribute } else { ptr::null_mut() },
+            numAttrs: u32::from(dependent),
+        };
+        let mut arguments = [ptr::from_ref(&*self.params).cast::<c_void>().cast_mut()];
+        // SAFETY: `Kernel` vouches that the function is valid, takes these parameters and keeps to
+        // its node's accesses. The checker has ordered those, and the program keeps their memory
+        // alive until its streams are idle. The driver copies the arguments before it returns.
+        unsafe {
+            sys::cuLaunchKernelEx(&config, self.function, arguments.as_mut_ptr(), ptr::null_mut())
+        }
+        .result()
+    }
+}
+
+/// An instantiated graph, which launches on the stream that it was captured from.
+pub(super) struct Graph(Mutex<CudaGraph>);
+
+// SAFETY: CUDA lets any thread use a graph, as long as no two do at once.
+unsafe impl Send for Graph {}
+// SAFETY: as above; the mutex keeps the uses apart.
+unsafe impl Sync for Graph {}
+
+impl Graph {
+    /// Captures what `issue` puts on `origin` and on the streams that fork from it.
+    pub fn capture(origin: &Arc<CudaStream>, issue: impl FnOnce() -> Result<()>) -> Result<Self> {
+        origin
+            .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+            .map_err(failed_to("begin a capture"))?;
+        let issued = issue();
+        // A failed capture must end too, or its streams would run nothing again.
+        let ended = origin.end_capture(sys::CUgraphInstantiate_flags(0));
+        issued?;
+        let invalidated = DriverError(sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+        let graph = ended
+            .and_then(|graph| graph.ok_or(invalidated))
+            .map_err(failed_to("instantiate a captured graph"))?;
+        graph.upload().map_err(failed_to("upload a graph"))?;
+        Ok(Self(Mutex::new(graph)))
+    }
+
+    pub fn launch(&self) -> Result<()> {
+        let graph = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        graph.launch().map_err(failed_to("launch a graph"))
+    }
+}

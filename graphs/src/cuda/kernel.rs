@@ -1,0 +1,105 @@
+//! What a node needs to know to launch a kernel.
+
+use std::any::Any;
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUfunction;
+
+use crate::node::{Node, Token};
+use crate::{Read, Write};
+
+/// A CUDA kernel that nodes can launch.
+///
+/// # Safety
+///
+/// The checker cannot see inside a kernel, so whoever implements this vouches, for every node
+/// that is recorded with it, that:
+///
+/// - the function stays valid while the value lives, in the context that the plan is bound to;
+/// - its only argument has the size and layout of the node's parameter struct;
+/// - with the node's geometry and parameters, it reads only what the node declares, and writes
+///   only what the node declares as written;
+/// - [`waits_for_producers`](Self::waits_for_producers) is truthful.
+#[allow(unsafe_code)]
+pub unsafe trait Kernel: Send + Sync {
+    /// The function to launch, already allowed as much dynamic shared memory as its nodes ask for.
+    ///
+    /// It is asked for only when a plan is bound to CUDA, with the context current, so a kernel
+    /// may be compiled after it is recorded.
+    ///
+    /// # Errors
+    ///
+    /// A text that says why there is no function.
+    fn function(&self) -> Result<CUfunction, String>;
+
+    /// Whether every thread executes `griddepcontrol.wait` before it returns, and before it
+    /// touches any memory but weights, which no node writes. Such a kernel may be launched while
+    /// the one before it still runs.
+    fn waits_for_producers(&self) -> bool;
+}
+
+/// The shape of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    pub(super) grid: [u32; 3],
+    pub(super) threads: u32,
+    pub(super) shared_bytes: u32,
+}
+
+impl Geometry {
+    /// A `grid` of blocks, each with `threads` along x and `shared_bytes` of dynamic shared memory.
+    pub fn new(grid: [u32; 3], threads: u32, shared_bytes: u32) -> Self {
+        Self { grid, threads, shared_bytes }
+    }
+}
+
+/// Trades a node's tokens for device pointers while its parameters are built.
+#[derive(Debug)]
+pub struct Addresses {
+    node: u64,
+    name: String,
+    addresses: Vec<u64>,
+}
+
+impl Addresses {
+    /// `addresses` has one entry for each access of `node`.
+    pub(crate) fn new(node: &Node, addresses: Vec<u64>) -> Self {
+        Self { node: node.id, name: node.name.clone(), addresses }
+    }
+
+    /// The address of the first block of a buffer that the node reads.
+    ///
+    /// # Panics
+    ///
+    /// If the token is another node's.
+    #[track_caller]
+    pub fn read<T>(&self, r: Read<T>) -> *const T {
+        self.pointer(r.0)
+    }
+
+    /// The address of the first block of a buffer that the node writes.
+    ///
+    /// # Panics
+    ///
+    /// If the token is another node's.
+    #[track_caller]
+    pub fn write<T>(&self, w: Write<T>) -> *mut T {
+        self.pointer(w.0)
+    }
+
+    #[track_caller]
+    fn pointer<T>(&self, token: Token) -> *mut T {
+        ptr::without_provenance_mut(self.addresses[token.index_in(self.node, &self.name)] as usize)
+    }
+}
+
+/// Builds a kernel's parameter struct, which is `Copy`.
+type BuildParams = Box<dyn Fn(&Addresses) -> Box<dyn Any> + Send + Sync>;
+
+/// A recorded launch, before addresses are known.
+pub(crate) struct KernelCall {
+    pub kernel: Arc<dyn Kernel>,
+    pub geometry: Geometry,
+    pub params: BuildParams,
+}

@@ -1,0 +1,172 @@
+//! A checked list of instructions, and its binding to real addresses.
+
+use crate::buffer::ALIGN;
+use crate::check::{Location, check};
+use crate::node::Node;
+use crate::schedule::{Placement, Schedule};
+use crate::{Buffer, Error, Result};
+
+/// How a plan is scheduled. Neither choice changes what it computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Options {
+    /// The most streams that the plan may use, the origin stream included. 4 by default.
+    pub streams: usize,
+    /// Whether a kernel may start while the one before it on its stream still runs
+    /// (programmatic dependent launch). On by default.
+    pub dependent_launch: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { streams: 4, dependent_launch: true }
+    }
+}
+
+/// One step of a plan. Stream 0 is the origin: the others fork from it and join it at the end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Instruction {
+    /// Runs a node after everything that is already on its stream.
+    Launch {
+        /// The node's position in recording order.
+        node: usize,
+        /// The stream that runs it.
+        stream: usize,
+        /// Whether the kernel may start early, and wait for the one before it by itself.
+        dependent: bool,
+    },
+    /// Makes an event stand for everything that is already on a stream.
+    Record {
+        /// The event, which no other instruction records.
+        event: usize,
+        /// The stream whose work it stands for.
+        stream: usize,
+    },
+    /// Holds a stream back until an event has happened.
+    Wait {
+        /// The event, which an earlier instruction records.
+        event: usize,
+        /// The stream that is held back.
+        stream: usize,
+    },
+}
+
+impl Instruction {
+    pub(crate) fn stream(&self) -> usize {
+        let (Self::Launch { stream, .. } | Self::Record { stream, .. } | Self::Wait { stream, .. }) =
+            self;
+        *stream
+    }
+}
+
+/// Recorded nodes with a list of instructions that the checker has accepted.
+/// It keeps every buffer that its nodes use alive.
+pub struct Plan {
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) instructions: Vec<Instruction>,
+    pub(crate) placement: Placement,
+}
+
+impl Plan {
+    pub(crate) fn new(nodes: Vec<Node>, scratch: &[Buffer], options: &Options) -> Result<Self> {
+        if options.streams == 0 {
+            return Err(Error::NoStreams);
+        }
+        let schedule = Schedule::new(&nodes, options.streams);
+        let instructions = schedule.instructions(&nodes, options.dependent_launch);
+        let placement = Placement::new(&nodes, scratch, &schedule)?;
+        let plan = Self { nodes, instructions, placement };
+        plan.check()?;
+        Ok(plan)
+    }
+
+    /// The size of the smallest arena that the plan can be bound to.
+    pub fn scratch_bytes(&self) -> usize {
+        self.placement.bytes
+    }
+
+    /// The instructions, in the order in which they are issued.
+    pub fn instructions(&self) -> &[Instruction] {
+        &self.instructions
+    }
+
+    /// The name of the node that an [`Instruction::Launch`] refers to.
+    ///
+    /// # Panics
+    ///
+    /// If the plan has no such node.
+    pub fn node_name(&self, node: usize) -> &str {
+        &self.nodes[node].name
+    }
+
+    pub(crate) fn stream_count(&self) -> usize {
+        self.instructions.iter().map(|instruction| instruction.stream() + 1).max().unwrap_or(1)
+    }
+
+    pub(crate) fn event_count(&self) -> usize {
+        let records =
+            |instruction: &&Instruction| matches!(instruction, Instruction::Record { .. });
+        self.instructions.iter().filter(records).count()
+    }
+
+    /// Checks the list before addresses are known: the arena and each allocation lie apart.
+    pub(crate) fn check(&self) -> Result<()> {
+        check(&self.nodes, &self.instructions, |node, access| {
+            let buffer = &self.nodes[node].accesses[access].buffer;
+            match self.arena_offset(buffer) {
+                Some(offset) => Location { space: 0, address: offset as u64 },
+                None => {
+                    Location { space: buffer.allocation_id(), address: buffer.span.offset as u64 }
+                }
+            }
+        })
+    }
+
+    /// The address of each access of each node, once the checker has accepted the list on them.
+    /// `address_of` refuses buffers in the wrong kind of memory.
+    pub(crate) fn bind(
+        &self,
+        arena: &Buffer,
+        address_of: impl Fn(&Buffer) -> Result<u64>,
+    ) -> Result<Vec<Vec<u64>>> {
+        let addresses = self.addresses(arena, address_of)?;
+        check(&self.nodes, &self.instructions, |node, access| Location {
+            space: 0,
+            address: addresses[node][access],
+        })?;
+        Ok(addresses)
+    }
+
+    pub(crate) fn addresses(
+        &self,
+        arena: &Buffer,
+        address_of: impl Fn(&Buffer) -> Result<u64>,
+    ) -> Result<Vec<Vec<u64>>> {
+        let (base, bytes) = (address_of(arena)?, arena.contiguous_range()?.len());
+        let needed = self.scratch_bytes();
+        if bytes < needed {
+            return Err(Error::ArenaTooSmall { arena: arena.name().to_owned(), bytes, needed });
+        }
+        if needed > 0 && !base.is_multiple_of(ALIGN as u64) {
+            let arena = arena.name().to_owned();
+            return Err(Error::ArenaMisaligned { arena, address: base, align: ALIGN });
+        }
+        let address = |buffer: &Buffer| match self.arena_offset(buffer) {
+            Some(offset) => Ok(base + offset as u64),
+            None => address_of(buffer),
+        };
+        let of_node = |node: &Node| node.accesses.iter().map(|a| address(&a.buffer)).collect();
+        self.nodes.iter().map(of_node).collect()
+    }
+
+    fn arena_offset(&self, buffer: &Buffer) -> Option<usize> {
+        let index = buffer.scratch_index()?;
+        // An empty view may belong to scratch that was given no memory.
+        Some(if buffer.span.is_empty() {
+            0
+        } else {
+            self.placement.offsets[index] + buffer.span.offset
+        })
+    }
+}

@@ -1,0 +1,175 @@
+//! Collects nodes and their accesses.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytemuck::Pod;
+
+use crate::buffer::{ALIGN, Memory};
+use crate::cuda::KernelCall;
+use crate::node::{Access, Node, Token, Work};
+use crate::{Addresses, Buffer, Error, Geometry, HostMemory, Kernel};
+use crate::{Options, Plan, Read, Result, Write};
+
+fn unique_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// Collects nodes. The plan made from them has the effect of running them in this order.
+pub struct Recorder {
+    id: u64,
+    nodes: Vec<Node>,
+    scratch: Vec<Buffer>,
+}
+
+impl Default for Recorder {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Recorder {
+    /// A recorder with no nodes.
+    pub fn new() -> Self {
+        Self { id: unique_id(), nodes: Vec::new(), scratch: Vec::new() }
+    }
+
+    /// A buffer for this recorder's nodes alone, placed in the arena at a multiple of 256 bytes.
+    ///
+    /// In every run its contents are undefined until a node writes them. If no node touches it,
+    /// it takes no memory.
+    pub fn scratch(&mut self, name: &str, bytes: usize) -> Buffer {
+        let memory = Memory::Scratch { recorder: self.id, index: self.scratch.len() };
+        let buffer = Buffer::new(name, bytes, memory);
+        self.scratch.push(buffer.share());
+        buffer
+    }
+
+    /// Starts a node. It is recorded by [`NodeBuilder::kernel`] or [`NodeBuilder::host`].
+    pub fn node(&mut self, name: &str) -> NodeBuilder<'_> {
+        NodeBuilder {
+            recorder: self,
+            id: unique_id(),
+            name: name.to_owned(),
+            accesses: Vec::new(),
+            refusal: None,
+        }
+    }
+
+    /// Deals the nodes to streams, places the scratch, and checks the result.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NoStreams`] or [`Error::ScratchTooLarge`]. Any other error is the checker's,
+    /// and shows a fault in the scheduler.
+    pub fn finish(self, options: &Options) -> Result<Plan> {
+        Plan::new(self.nodes, &self.scratch, options)
+    }
+}
+
+/// A node whose accesses are being declared.
+#[must_use = "a node is recorded only by `kernel` or `host`"]
+pub struct NodeBuilder<'a> {
+    recorder: &'a mut Recorder,
+    id: u64,
+    name: String,
+    accesses: Vec<Access>,
+    refusal: Option<Error>,
+}
+
+impl NodeBuilder<'_> {
+    /// Declares that the node reads `buffer`.
+    pub fn read<T: Pod>(&mut self, buffer: &Buffer) -> Read<T> {
+        Read(self.declare::<T>(buffer, false), PhantomData)
+    }
+
+    /// Declares that the node writes some or all of `buffer`. It may also read it.
+    pub fn write<T: Pod>(&mut self, buffer: &mut Buffer) -> Write<T> {
+        Write(self.declare::<T>(buffer, true), PhantomData)
+    }
+
+    /// Records the node as a launch of `kernel`.
+    ///
+    /// `params` builds the kernel's only argument, a `repr(C)` struct. It is called once, when
+    /// the plan is bound and addresses are known.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::SelfOverlap`] if a write overlaps another access of this node,
+    /// [`Error::ForeignScratch`] for scratch of another recorder, and [`Error::Element`] if a
+    /// buffer is not a whole number of aligned elements.
+    pub fn kernel<P: Copy + 'static>(
+        self,
+        kernel: Arc<dyn Kernel>,
+        geometry: Geometry,
+        params: impl Fn(&Addresses) -> P + Send + Sync + 'static,
+    ) -> Result<()> {
+        let params = Box::new(move |addresses: &Addresses| Box::new(params(addresses)) as _);
+        self.record(Work::Kernel(KernelCall { kernel, geometry, params }))
+    }
+
+    /// Records the node as a function that runs on the CPU.
+    ///
+    /// # Errors
+    ///
+    /// As for [`kernel`](Self::kernel).
+    pub fn host(self, run: impl Fn(&HostMemory<'_>) + Send + Sync + 'static) -> Result<()> {
+        self.record(Work::Host(Box::new(run)))
+    }
+
+    fn declare<T>(&mut self, buffer: &Buffer, writes: bool) -> Token {
+        if self.refusal.is_none() {
+            self.refusal = self.admit::<T>(buffer, writes).err();
+        }
+        self.accesses.push(Access { buffer: buffer.share(), writes });
+        Token { node: self.id, index: self.accesses.len() - 1 }
+    }
+
+    fn admit<T>(&self, buffer: &Buffer, writes: bool) -> Result<()> {
+        let node = || self.name.clone();
+        if let Memory::Scratch { recorder, .. } = buffer.memory()
+            && *recorder != self.recorder.id
+        {
+            return Err(Error::ForeignScratch { node: node(), buffer: buffer.name().to_owned() });
+        }
+        let (size, align) = (size_of::<T>(), align_of::<T>());
+        if !holds_elements(buffer, size, align) {
+            let (buffer, element) = (format!("{buffer:?}"), std::any::type_name::<T>());
+            return Err(Error::Element { node: node(), buffer, element, size, align });
+        }
+        let clash = self.accesses.iter().find(|other| {
+            (writes || other.writes)
+                && other.buffer.allocation_id() == buffer.allocation_id()
+                && other.buffer.span.overlaps(&buffer.span)
+        });
+        let Some(Access { buffer: earlier, .. }) = clash else { return Ok(()) };
+        let (written, other) = if writes { (buffer, earlier) } else { (earlier, buffer) };
+        let (written, other) = (format!("{written:?}"), format!("{other:?}"));
+        Err(Error::SelfOverlap { node: node(), written, other })
+    }
+
+    fn record(self, work: Work) -> Result<()> {
+        let Self { recorder, id, name, accesses, refusal } = self;
+        if let Some(error) = refusal {
+            return Err(error);
+        }
+        recorder.nodes.push(Node { id, name, accesses, work });
+        Ok(())
+    }
+}
+
+/// Whether every block of `buffer` is a whole number of aligned elements.
+fn holds_elements(buffer: &Buffer, size: usize, align: usize) -> bool {
+    let span = buffer.span;
+    // Every allocation but an external one starts at a multiple of `ALIGN`.
+    let start = buffer.device_address().unwrap_or(span.offset as u64);
+    let (block, stride) =
+        if span.is_contiguous() { (span.bytes(), 0) } else { (span.block, span.stride) };
+    span.is_empty()
+        || (align <= ALIGN
+            && start.is_multiple_of(align as u64)
+            && stride.is_multiple_of(align)
+            && block.is_multiple_of(size))
+}
