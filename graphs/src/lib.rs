@@ -55,3 +55,9 @@ pub use host::{Blocks, BlocksMut, HostMemory, HostProgram};
 pub use node::{Read, Write};
 pub use plan::{Instruction, Options, Plan};
 pub use record::{NodeBuilder, Recorder};
+
+// The random programs are shared with the fuzz target, so they name this crate as a user would.
+#[cfg(test)]
+extern crate self as lockstream_graphs;
+#[cfg(test)]
+mod tests;

@@ -54,9 +54,11 @@ pub enum Instruction {
 
 impl Instruction {
     pub(crate) fn stream(&self) -> usize {
-        let (Self::Launch { stream, .. } | Self::Record { stream, .. } | Self::Wait { stream, .. }) =
-            self;
-        *stream
+        match *self {
+            Self::Launch { stream, .. }
+            | Self::Record { stream, .. }
+            | Self::Wait { stream, .. } => stream,
+        }
     }
 }
 

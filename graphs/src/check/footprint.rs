@@ -4,7 +4,7 @@ use crate::span::Span;
 
 /// The addresses in `start..end`; with a `period`, only the first `width` of every period.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Footprint {
+pub(crate) struct Footprint {
     pub start: u64,
     pub end: u64,
     width: u64,

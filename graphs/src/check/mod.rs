@@ -10,7 +10,7 @@ use std::collections::HashMap;
 
 use crate::node::{Access, Node};
 use crate::{Error, Instruction, Result};
-use footprint::Footprint;
+pub(crate) use footprint::Footprint;
 use order::Order;
 
 /// Where an access starts. Addresses in different spaces never meet.
