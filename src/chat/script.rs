@@ -1,0 +1,92 @@
+//! A model for tests, which gives every request the same scripted reply.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+
+use super::{Model, Tokenizer};
+use crate::engine::{Engine, Execute, Input, Limits, Sampling, Step, Token};
+use crate::error::{Error, Result};
+use crate::format::PAGE_TOKENS;
+
+pub const CONTEXT: usize = 1 << 24;
+pub const EOS_ID: u32 = 1;
+/// In the model's vocabulary, but not in the demo tokenizer's.
+pub const TEXTLESS_ID: u32 = 2000;
+
+/// What follows the script.
+#[derive(Clone, Copy)]
+pub enum Then {
+    Eos,
+    NonFiniteLogits,
+    EngineDies,
+}
+
+/// What the engine was asked to do.
+#[derive(Default)]
+pub struct Seen {
+    /// Of the latest request.
+    pub prompt: Vec<u32>,
+    pub sampling: Option<Sampling>,
+    /// Over all requests.
+    pub draws: usize,
+}
+
+pub fn demo_tokenizer() -> Tokenizer {
+    Tokenizer::from_json(include_bytes!("../../demo/model/tokenizer.json")).unwrap()
+}
+
+pub fn ids(text: &str) -> Vec<u32> {
+    demo_tokenizer().encode(text, CONTEXT).unwrap()
+}
+
+/// The model runs one request at a time.
+pub fn model(ids: Vec<u32>, then: Then) -> (Model, Arc<Mutex<Seen>>) {
+    let limits = Limits {
+        vocab: 2048,
+        context: CONTEXT,
+        slots: 1,
+        pages: CONTEXT / PAGE_TOKENS,
+        prefill_tokens: 1 << 16,
+        prefill_draws: 1,
+    };
+    let seen = Arc::default();
+    let script = Script { ids, then, seen: Arc::clone(&seen), queued: VecDeque::new() };
+    let engine = Engine::spawn(Box::new(script), limits).unwrap();
+    (Model::new("scripted", engine, Some(demo_tokenizer()), &[]), seen)
+}
+
+struct Script {
+    ids: Vec<u32>,
+    then: Then,
+    seen: Arc<Mutex<Seen>>,
+    queued: VecDeque<Result<Vec<Option<Token>>>>,
+}
+
+impl Execute for Script {
+    fn submit(&mut self, step: &Step) -> Result<()> {
+        let (run, mut seen) = (&step.runs[0], self.seen.lock().unwrap());
+        let index = match &run.input {
+            Input::Tokens(chunk) => {
+                seen.prompt.truncate(run.start);
+                seen.prompt.extend(chunk);
+                0
+            }
+            Input::LastDrawn => run.start + 1 - seen.prompt.len(),
+        };
+        seen.sampling = run.draw;
+        seen.draws += usize::from(run.draw.is_some());
+        let token = |id| Ok(vec![Some(Token { id, logprob: -0.5, top: Vec::new() })]);
+        self.queued.push_back(match (self.ids.get(index), self.then) {
+            _ if run.draw.is_none() => Ok(Vec::new()),
+            (Some(&id), _) => token(id),
+            (None, Then::Eos) => token(EOS_ID),
+            (None, Then::NonFiniteLogits) => Ok(vec![None]),
+            (None, Then::EngineDies) => Err(Error::Device("the card fell off the bus".into())),
+        });
+        Ok(())
+    }
+
+    fn collect(&mut self) -> Result<Vec<Option<Token>>> {
+        self.queued.pop_front().unwrap()
+    }
+}

@@ -1,0 +1,80 @@
+//! A checkpoint's `tokenizer.json`.
+
+use deepseek_recipe::stream::StreamTokenizer;
+use deepseek_recipe_encoding::{PromptTokenizer, RenderedPrompt, TokenizerEncoder};
+
+use crate::error::{Error, Result};
+
+pub const BOS: &str = "<｜begin▁of▁sentence｜>";
+pub const EOS: &str = "<｜end▁of▁sentence｜>";
+
+pub struct Tokenizer {
+    full: tokenizers::Tokenizer,
+    /// Gives marker ids only where the template put a marker.
+    prompts: PromptTokenizer,
+    /// No token stands for more bytes of text than this.
+    longest_token: usize,
+}
+
+impl Tokenizer {
+    pub fn from_json(json: &[u8]) -> Result<Self> {
+        let invalid = |error| Error::Checkpoint(format!("tokenizer.json: {error}"));
+        // In parallel, a long prompt would occupy the thread pool that the CPU device computes on.
+        tokenizers::parallelism::set_parallelism(false);
+        let mut full = tokenizers::Tokenizer::from_bytes(json).map_err(invalid)?;
+        // A file saved after fine-tuning may carry these, and they would alter prompts silently.
+        full.with_padding(None).with_truncation(None).map_err(invalid)?;
+        let longest_token = full.get_vocab(true).keys().map(String::len).fold(1, usize::max);
+        Ok(Self { prompts: PromptTokenizer::new(&full), full, longest_token })
+    }
+
+    pub(super) fn id(&self, token: &str) -> Option<u32> {
+        self.full.token_to_id(token)
+    }
+
+    /// Encodes a raw prompt, in which the spelling of a marker is that marker.
+    pub fn encode(&self, text: &str, context: usize) -> Result<Vec<u32>> {
+        self.check_size(text, context)?;
+        Ok(self.full.encode_fast(text, true).map_err(cannot_encode)?.get_ids().to_vec())
+    }
+
+    /// Encodes a conversation. The spelling of a marker inside a message stays text.
+    pub(super) fn encode_chat(&self, chat: &RenderedPrompt, context: usize) -> Result<Vec<u32>> {
+        self.check_size(&chat.prompt, context)?;
+        self.prompts.encode_ids(&chat.prompt, &chat.special_ranges).map_err(cannot_encode)
+    }
+
+    /// An id beyond the tokenizer's vocabulary has no text.
+    pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
+        self.decode_ids(ids, skip_special_tokens)
+            .map_err(|error| Error::Engine(format!("cannot decode the reply: {error}")))
+    }
+
+    /// Encoding takes hundreds of bytes a token, so text that cannot fit is refused unread.
+    fn check_size(&self, text: &str, context: usize) -> Result<()> {
+        match text.len().div_ceil(self.longest_token) {
+            fewest if fewest <= context => Ok(()),
+            fewest => Err(Error::ContextLength { limit: context, prompt: fewest, output: 1 }),
+        }
+    }
+}
+
+/// Leaves out `count_tokens`, with which the parser would encode all of a reply's reasoning again
+/// on an async thread.
+impl StreamTokenizer for Tokenizer {
+    fn decode_ids(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String, String> {
+        self.full.decode_ids(ids, skip_special_tokens)
+    }
+
+    fn id_to_token(&self, id: u32) -> Option<String> {
+        StreamTokenizer::id_to_token(&self.full, id)
+    }
+
+    fn is_special_token(&self, id: u32) -> bool {
+        self.full.is_special_token(id)
+    }
+}
+
+fn cannot_encode(error: impl std::fmt::Display) -> Error {
+    Error::Request(format!("tokenizer.json cannot encode the prompt: {error}"))
+}
