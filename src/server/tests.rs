@@ -1,0 +1,125 @@
+//! What the routes do when the engine or the client misbehaves, which takes a scripted engine.
+
+use std::io::Write;
+use std::net::{SocketAddr, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio::runtime::Runtime;
+
+use super::Server;
+use crate::chat::script::{self, CONTEXT, Seen, Then, ids};
+
+struct Fixture {
+    address: SocketAddr,
+    seen: Arc<Mutex<Seen>>,
+    _runtime: Runtime,
+}
+
+impl Fixture {
+    fn new(output: &str, then: Then) -> Self {
+        let runtime = Runtime::new().unwrap();
+        let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
+        let address = listener.local_addr().unwrap();
+        let (model, seen) = script::model(ids(output), then);
+        let server = Server::default();
+        server.set_model(model);
+        runtime.spawn(server.run(listener, std::future::pending()));
+        Self { address, seen, _runtime: runtime }
+    }
+
+    fn call(&self, method: &str, path: &str, body: &Value) -> (u16, String) {
+        let request = ureq::request(method, &format!("http://{}{path}", self.address));
+        let response = request.timeout(Duration::from_secs(60)).send_string(&body.to_string());
+        let response = ureq::OrAnyStatus::or_any_status(response).unwrap();
+        (response.status(), response.into_string().unwrap())
+    }
+
+    /// Sends a request, waits until the engine is at work on it, and reads nothing.
+    fn start(&self, path: &str, body: &Value) -> TcpStream {
+        let (mut connection, body) = (TcpStream::connect(self.address).unwrap(), body.to_string());
+        let head = format!("POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {}", body.len());
+        write!(connection, "{head}\r\n\r\n{body}").unwrap();
+        for _ in 0..60_000 {
+            if self.draws() > 0 {
+                return connection;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        panic!("{path} did not reach the engine");
+    }
+
+    fn draws(&self) -> usize {
+        self.seen.lock().unwrap().draws
+    }
+}
+
+/// A request for each generating route, for so many tokens whatever they are.
+fn requests(tokens: usize, stream: bool) -> [(&'static str, Value); 2] {
+    let messages = json!([{"role": "user", "content": "Hi"}]);
+    let chat =
+        json!({"messages": messages, "stream": stream, "max_tokens": tokens, "ignore_eos": true});
+    let params = json!({"max_new_tokens": tokens, "ignore_eos": true});
+    let raw = json!({"text": "Hi", "stream": stream, "sampling_params": params});
+    [("/v1/chat/completions", chat), ("/generate", raw)]
+}
+
+#[test]
+fn a_failure_in_mid_stream_ends_it_with_an_error_event() {
+    for (path, body) in requests(9, true) {
+        let (status, text) = Fixture::new("123", Then::NonFiniteLogits).call("POST", path, &body);
+        let last: Value = serde_json::from_str(text.rsplit("data: ").next().unwrap()).unwrap();
+        assert_eq!((status, &last["error"]["code"]), (200, &json!("internal_error")));
+        assert_eq!(text.matches("finish_reason").count(), text.matches("reason\":null").count());
+    }
+}
+
+#[test]
+fn a_dead_engine_fails_its_request_and_then_every_route() {
+    for (path, body) in requests(9, false) {
+        let server = Fixture::new("123", Then::EngineDies);
+        assert_eq!(server.call("GET", "/health", &json!({})).0, 200);
+        for (method, path, expected) in
+            [("POST", path, 500), ("POST", path, 503), ("GET", "/health", 503)]
+        {
+            let (status, text) = server.call(method, path, &body);
+            assert_eq!(status, expected);
+            assert!(text.contains("the card fell off the bus"), "{text}");
+        }
+    }
+}
+
+#[test]
+fn closing_the_connection_cancels_the_request() {
+    let endless = CONTEXT / 2;
+    for (path, body) in [requests(endless, false), requests(endless, true)].concat() {
+        let server = Fixture::new("", Then::Eos);
+        drop(server.start(path, &body));
+        // The engine has one slot, so this is answered only once the first request has left it.
+        assert_eq!(server.call("POST", "/generate", &json!({"text": "Hi"})).0, 200);
+        assert!(server.draws() < endless, "{path} ran to its end for {body}");
+    }
+}
+
+#[test]
+fn a_client_that_does_not_read_holds_nobody_up() {
+    // Tens of megabytes of events, which is far more than a socket's buffers take.
+    let tokens = 200_000;
+    for (path, body) in requests(tokens, true) {
+        let server = Fixture::new(&"1".repeat(tokens), Then::Eos);
+        let _unread = server.start(path, &body);
+        let short = json!({"text": "Hi", "sampling_params": {"max_new_tokens": 1}});
+        assert_eq!(server.call("POST", "/generate", &short).0, 200);
+        assert_eq!(server.draws(), tokens + 1);
+    }
+}
+
+#[test]
+fn a_prompt_of_a_million_tokens_is_served() {
+    let server = Fixture::new("", Then::Eos);
+    let prompt = vec![1000; 1_000_000];
+    assert_eq!(server.call("POST", "/generate", &json!({"input_ids": prompt})).0, 200);
+    assert!(server.seen.lock().unwrap().prompt == prompt);
+}
