@@ -1,7 +1,47 @@
 //! DeepSeek-V4 kernels, and a server that gives the same tokens under any load.
+//!
+//! The supported interfaces are the `lockstream` command, its HTTP routes, and the
+//! `lockstream-graphs` crate.
 
-pub mod cache;
-pub mod engine;
-pub mod error;
-pub mod format;
-pub mod model;
+// A module imports only from those above it.
+mod error;
+
+mod format;
+
+mod device;
+
+mod reference;
+
+mod ops;
+
+mod cache;
+
+mod model;
+
+mod engine;
+
+#[cfg(feature = "server")]
+mod chat;
+
+#[cfg(feature = "server")]
+mod server;
+
+#[cfg(feature = "server")]
+pub mod cli;
+
+/// What this project's own tests and benchmarks reach for. It is not an interface: anything here
+/// may change in any release.
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::cache::*;
+    pub use crate::device::*;
+    pub use crate::engine::*;
+    pub use crate::error::*;
+    pub use crate::format::*;
+    pub use crate::model::*;
+    pub use crate::reference::{RandomKind, random_bits};
+
+    pub mod ops {
+        pub use crate::ops::*;
+    }
+}

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Generates src/ops/params.rs from cuda/params.h. With --check, fails if the file is out of date instead.
+# Generates src/format/params.rs from cuda/params.h. With --check, fails if the file is out of date instead.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -10,7 +10,7 @@ fi
 source .ci/tools.sh
 
 header=cuda/params.h
-bindings=src/ops/params.rs
+bindings=src/format/params.rs
 
 # The fixed target gives the same file on every host; CUDA's types have the sizes of 64-bit Linux.
 generated=$(
@@ -24,6 +24,7 @@ generated=$(
         --no-prepend-enum-name \
         --no-include-path-detection \
         --use-core \
+        --with-derive-custom-struct "Row|Draw|Drawn=bytemuck::Pod,bytemuck::Zeroable" \
         --formatter none \
         -- --target=x86_64-unknown-linux-gnu |
         rustfmt --edition 2024 --config-path rustfmt.toml

@@ -1,5 +1,15 @@
 //! Number formats and cache row layouts.
 
+mod numbers;
+pub mod params;
+mod rows;
+mod weights;
+
+pub use numbers::{Activation, E2M1, from_e4m3, from_ue8m0, to_e4m3};
+pub use params::{Draw, Drawn, Row};
+pub use rows::{BlockLayout, RowFormat, hadamard};
+pub use weights::WeightFormat;
+
 /// Which kernels a token goes through. A row's bits depend on its family, never on its batch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Family {
@@ -9,8 +19,39 @@ pub enum Family {
     Decode,
 }
 
+/// Values in a query head, and in a cached vector.
+pub const HEAD_DIM: usize = params::HEAD_DIM as usize;
+/// The last values of a head, which RoPE rotates.
+pub const ROPE_DIM: usize = params::ROPE_DIM as usize;
+/// Values in an indexer head, and in an index key.
+pub const INDEX_DIM: usize = params::INDEX_DIM as usize;
+/// Tokens for each index key.
+pub const INDEX_RATIO: usize = params::INDEX_RATIO as usize;
+/// Positions that a query sees uncompressed, its own included.
+pub const WINDOW: usize = params::WINDOW as usize;
+/// Residual streams.
+pub const STREAMS: usize = params::STREAMS as usize;
+/// Channels in one slice of a hyper-connection's projection.
+pub const HC_SLICE: usize = params::HC_SLICE as usize;
+/// What a slice leaves: up to 24 products, then the sum of squares.
+pub const HC_PARTS: usize = params::HC_PARTS as usize;
+/// Four output gates, then the 4 x 4 mixing matrix.
+pub const HC_GATES: usize = params::HC_GATES as usize;
 /// Positions that one cache page covers.
-pub const PAGE_TOKENS: usize = 256;
-
+pub const PAGE_TOKENS: usize = params::PAGE_TOKENS as usize;
 /// The most alternatives that a draw reports.
-pub const MAX_TOP_LOGPROBS: usize = 20;
+pub const MAX_TOP_LOGPROBS: usize = params::MAX_TOP_LOGPROBS as usize;
+
+impl Row {
+    pub const PADDING: Self = Self { token: 0, position: -1, slot: 0, page: 0, before: 0, after: 0 };
+
+    /// Tokens up to and including this one; none for padding.
+    pub fn seen(&self) -> usize {
+        (self.position + 1).max(0) as usize
+    }
+}
+
+/// Groups that one compressed entry pools: at ratio 4, its own and the one before.
+pub const fn compressor_overlap(ratio: usize) -> usize {
+    if ratio == 4 { 2 } else { 1 }
+}

@@ -2,6 +2,10 @@
 
 mod checkpoint;
 mod config;
+mod forward;
+mod loader;
+mod weights;
 
 pub use checkpoint::Checkpoint;
 pub use config::{Config, Yarn};
+pub use weights::Model;

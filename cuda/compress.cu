@@ -1,0 +1,71 @@
+// Pools the entry that a row completes, if any, and writes it into the row's page.
+//
+//   fresh  f32    [rows, 2, SPAN]          read: the step's values, then its scores
+//   tail   f32    [slots, SLOTS, 2, SPAN]  read for the positions before the row's run
+//   bias   f32    [RATIO, SPAN]            read; added to the scores
+//   rope   f32    [rows, ROPE_DIM]         read; for the group's first position
+//   pages  FORMAT [pages, PAGE_ROWS]       written at each completed entry
+//
+// Each channel has its own softmax over the entry's slots. At ratio 4 an entry also pools the
+// group before it, through the first half of that group's channels.
+
+#include "cache_rows.cuh"
+
+using Format = FORMAT;
+
+constexpr int OVERLAP = RATIO == 4 ? 2 : 1;
+constexpr int SLOTS = OVERLAP * RATIO;
+constexpr int SPAN = OVERLAP * Format::WIDTH;
+constexpr int PAGE_ROWS = PAGE_TOKENS / RATIO;
+constexpr int AT_ONCE = smaller(SLOTS, 16);
+
+KERNEL(compress, CompressParams) {
+  wait_for_producers();
+  const i64 index = blockIdx.x;
+  const Row row = p.rows[index];
+  if (row.position < 0 || row.position % RATIO != RATIO - 1) return;
+  const float* tail = reinterpret_cast<const float*>(p.tail + row.slot * p.tail_stride);
+
+  const float none = minus_infinity();
+  Quad peak = {none, none, none, none}, total = {}, pooled = {};
+  for (int first = 0; first < SLOTS; first += AT_ONCE) {
+    Quad values[AT_ONCE], scores[AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+      const int slot = first + i, back = SLOTS - 1 - slot, position = row.position - back;
+      const int channel = slot / RATIO * Format::WIDTH + 4 * threadIdx.x;
+      values[i] = {};
+      scores[i] = {none, none, none, none};
+      if (position < 0) continue;
+      const u8* fresh = p.fresh + (index - back) * p.fresh_stride;
+      const float* from = back <= row.before ? reinterpret_cast<const float*>(fresh)
+                                             : tail + position % SLOTS * 2 * SPAN;
+      const Quad bias = load<4>(p.bias + slot % RATIO * SPAN + channel);
+      values[i] = load<4>(from + channel);
+      scores[i] = load<4>(from + SPAN + channel);
+#pragma unroll
+      for (int c = 0; c < 4; ++c) scores[i][c] += bias[c];
+    }
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      const float before = peak[c];
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) peak[c] = fmaxf(peak[c], scores[i][c]);
+      const float fade = expf(before - peak[c]);
+      total[c] *= fade;
+      pooled[c] *= fade;
+#pragma unroll
+      for (int i = 0; i < AT_ONCE; ++i) {
+        const float odds = expf(scores[i][c] - peak[c]);
+        total[c] += odds;
+        pooled[c] = fmaf(odds, values[i][c], pooled[c]);
+      }
+    }
+  }
+#pragma unroll
+  for (int c = 0; c < 4; ++c) pooled[c] /= total[c];
+
+  u8* page = p.pages + row.page * p.page_stride;
+  finish_row<Format>(pooled, p.norm, p.eps, p.rope + index * ROPE_DIM,
+                     row_in<Format, PAGE_ROWS>(page, row.position / RATIO % PAGE_ROWS));
+}

@@ -1,0 +1,124 @@
+// A hyper-connection's first half: if UPDATED, writes a sublayer's result back into the streams;
+// then projects them, one slice of channels at a time.
+//
+//   weights  f32  [OUTPUTS, STREAMS, WIDTH]            read
+//   update   bf16 [count, WIDTH]                       read if UPDATED
+//   gates    f32  [count, HC_GATES]                    read if UPDATED
+//   streams  bf16 [count, STREAMS, WIDTH]              read, and if UPDATED rewritten
+//   parts    f32  [count, WIDTH / HC_SLICE, HC_PARTS]  written in full; unused products are zero
+//
+// A warp owns 32 channels of all four streams, and keeps their weights in registers while it walks
+// over tiles of 16 tokens. A float32 weight is the exact sum of three bf16 values, so three mma
+// give a float32 product.
+
+#include "common.cuh"
+
+static_assert(THREADS == HC_SLICE);
+
+constexpr int TILES = ceil_div(OUTPUTS, 8);
+constexpr int TERMS = 3;
+using Pairs = Pack<u32, 4>;
+
+__device__ inline void load_terms(const float* from, bool present, Pairs (&terms)[TERMS]) {
+  Pack<float, 8> rest = {};
+  if (present) {
+    const float4* quads = reinterpret_cast<const float4*>(from);
+    const float4 a = load_weight(quads), b = load_weight(quads + 1);
+    rest = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+  }
+#pragma unroll
+  for (int term = 0; term < TERMS; ++term) {
+    terms[term] = pack(rest);
+    const auto taken = unpack(terms[term]);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) rest[i] -= taken[i];
+  }
+}
+
+__device__ inline void write_back(Pairs (&x)[STREAMS], const bf16* update, const float* gates) {
+  const auto y = load<8>(update);
+  const auto gate = load<HC_GATES>(gates);
+  Pack<float, 8> old[STREAMS];
+#pragma unroll
+  for (int from = 0; from < STREAMS; ++from) old[from] = unpack(x[from]);
+#pragma unroll
+  for (int to = 0; to < STREAMS; ++to) {
+    Pack<float, 8> mixed;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      mixed[i] = gate[to] * y[i];
+#pragma unroll
+      for (int from = 0; from < STREAMS; ++from) {
+        mixed[i] = fmaf(gate[STREAMS + STREAMS * from + to], old[from][i], mixed[i]);
+      }
+    }
+    x[to] = pack(mixed);
+  }
+}
+
+KERNEL(hc_project, HcProjectParams) {
+  __shared__ float of_warp[WARPS][16][HC_PARTS];
+  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const int channel = blockIdx.x * HC_SLICE + 32 * warp + 8 * t;
+
+  Pairs weights[TILES][STREAMS][TERMS];
+#pragma unroll
+  for (int i = 0; i < TILES * STREAMS; ++i) {
+    const int output = i / STREAMS * 8 + g, stream = i % STREAMS;
+    load_terms(p.weights + (output * STREAMS + stream) * WIDTH + channel, output < OUTPUTS,
+               weights[i / STREAMS][stream]);
+  }
+  wait_for_producers();
+
+  for (int first = 16 * blockIdx.y; first < p.count; first += 16 * gridDim.y) {
+    Pairs x[2][STREAMS] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * STREAMS; ++i) {
+      const i64 token = first + i / STREAMS * 8 + g;
+      if (token >= p.count) continue;
+      x[i / STREAMS][i % STREAMS] =
+          load_pack<u32, 4>(p.streams + (token * STREAMS + i % STREAMS) * WIDTH + channel);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const i64 token = first + 8 * half + g;
+      if (UPDATED && token < p.count) {
+        write_back(x[half], p.update + token * WIDTH + channel, p.gates + token * HC_GATES);
+#pragma unroll
+        for (int s = 0; s < STREAMS; ++s) {
+          *reinterpret_cast<Pairs*>(p.streams + (token * STREAMS + s) * WIDTH + channel) = x[half][s];
+        }
+      }
+      float squares = 0.f;
+#pragma unroll
+      for (int s = 0; s < STREAMS; ++s) squares = add_squares(squares, unpack(x[half][s]));
+      squares = warp_sum<4>(squares);
+      if (t == 0) of_warp[warp][8 * half + g][HC_PARTS - 1] = squares;
+    }
+
+    float sums[(HC_PARTS - 1) / 8][4] = {};
+#pragma unroll
+    for (int term = TERMS - 1; term >= 0; --term) {  // Small terms first, while they still count.
+#pragma unroll
+      for (int i = 0; i < 2 * STREAMS * TILES; ++i) {
+        const int n = i % TILES, k = i / TILES % 2 * 2, s = i / TILES / 2;
+        const Pairs &top = x[0][s], &bottom = x[1][s], &w = weights[n][s][term];
+        mma(sums[n], top[k], bottom[k], top[k + 1], bottom[k + 1], w[k], w[k + 1]);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < (HC_PARTS - 1) / 2; ++i) {
+      of_warp[warp][i % 4 / 2 * 8 + g][i / 4 * 8 + 2 * t + i % 2] = sums[i / 4][i % 4];
+    }
+    __syncthreads();
+
+    for (int i = threadIdx.x; i < min(16, p.count - first) * HC_PARTS; i += THREADS) {
+      const int token = i / HC_PARTS, part = i % HC_PARTS;
+      float sum = 0.f;
+#pragma unroll
+      for (int w = 0; w < WARPS; ++w) sum += of_warp[w][token][part];
+      p.parts[(i64(first + token) * gridDim.x + blockIdx.x) * HC_PARTS + part] = sum;
+    }
+    __syncthreads();  // The next tile overwrites what slower warps still add up.
+  }
+}

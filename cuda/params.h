@@ -1,0 +1,273 @@
+// What Rust and the kernels must agree on: the model's fixed sizes, the records that lie in device
+// memory, and each kernel's one argument. tools/bindings.sh turns this file into Rust.
+//
+// A `const` pointer is a declared read and any other a declared write. Strides are in bytes.
+#pragma once
+
+#define HEAD_DIM 512
+#define ROPE_DIM 64
+#define INDEX_DIM 128
+#define WINDOW 128
+#define STREAMS 4
+#define PAGE_TOKENS 256
+#define INDEX_RATIO 4
+#define MAX_TOP_LOGPROBS 20
+
+// A hyper-connection is projected in slices of HC_SLICE channels. Each slice leaves HC_PARTS
+// numbers: up to 24 products, then the sum of squares.
+#define HC_SLICE 128
+#define HC_PARTS 25
+// Four output gates, then the 4 x 4 mixing matrix.
+#define HC_GATES 20
+
+// The value of `Row.token` that stands for the slot's latest draw.
+#define LAST_DRAWN -1
+
+typedef unsigned short bf16;
+
+// One token of a step. The rows of one request are adjacent and in order: a run.
+struct Row {
+  int token;
+  int position;  // Negative in a padding row, which touches no cache.
+  int slot;
+  int page;    // The page that holds `position`.
+  int before;  // Rows of the run before this one,
+  int after;   // and after it.
+};
+
+// How to draw one token.
+struct Draw {
+  unsigned long long seed;
+  int row;   // The step's row whose logits are drawn from.
+  int slot;  // Negative in a padding entry.
+  int position;
+  unsigned choice;
+  float temperature;
+  unsigned top_k;
+  float top_p;
+  float min_p;
+  unsigned top_logprobs;
+  unsigned unused;
+};
+
+struct Drawn {
+  int token;  // Negative where the logits were not finite.
+  float logprob;
+  int top_tokens[MAX_TOP_LOGPROBS];
+  float top_logprobs[MAX_TOP_LOGPROBS];
+};
+
+// A stack of quantised matrices, as the checkpoint stores them.
+struct PackedWeights {
+  const unsigned char* values;
+  const unsigned char* scales;
+  const float* factors;
+};
+
+struct BeginStepParams {
+  const struct Row* rows;
+  const int* last_drawn;
+  int* tokens;
+  int* page_table;
+  int count;
+  int table_width;
+};
+
+struct EmbedParams {
+  const int* tokens;
+  const bf16* table;
+  bf16* streams;
+};
+
+struct RopeTableParams {
+  const struct Row* rows;
+  float* table;
+  int back;
+  float frequencies[ROPE_DIM / 2];
+};
+
+struct HcProjectParams {
+  const float* weights;
+  const bf16* update;
+  const float* gates;
+  bf16* streams;
+  float* parts;
+  int count;
+};
+
+struct HcCollapseParams {
+  const bf16* streams;
+  const float* parts;
+  const float* scale;
+  const float* base;
+  const bf16* norm;
+  bf16* out;
+  float eps;
+  float hc_eps;
+};
+
+struct HcGatesParams {
+  const float* parts;
+  const float* scale;
+  const float* base;
+  float* gates;
+  float eps;
+  float hc_eps;
+  int rounds;
+};
+
+struct LinearParams {
+  struct PackedWeights weights;
+  const bf16* x;
+  void* out;
+  int count;
+  float limit;
+};
+
+struct RmsNormParams {
+  const bf16* x;
+  const bf16* norm;
+  bf16* out;
+  float eps;
+};
+
+struct WindowRowsParams {
+  const bf16* kv;
+  const bf16* norm;
+  const float* rope;
+  unsigned char* out;
+  long long out_stride;
+  float eps;
+};
+
+struct KeepRowsParams {
+  const struct Row* rows;
+  const unsigned char* fresh;
+  unsigned char* ring;
+  long long fresh_stride;
+  long long ring_stride;
+};
+
+struct CompressParams {
+  const struct Row* rows;
+  const unsigned char* fresh;
+  const unsigned char* tail;
+  const float* bias;
+  const bf16* norm;
+  const float* rope;
+  unsigned char* pages;
+  long long fresh_stride;
+  long long tail_stride;
+  long long page_stride;
+  float eps;
+};
+
+struct IndexQueryParams {
+  const float* rope;
+  bf16* queries;
+  int count;
+};
+
+struct IndexerScoresParams {
+  const struct Row* rows;
+  const int* page_table;
+  const bf16* queries;
+  const float* head_weights;
+  const unsigned char* pages;
+  float* scores;
+  long long page_stride;
+  int table_width;
+  int score_width;
+  int count;
+  int workers;
+  int skip_up_to;
+};
+
+struct IndexerTopkParams {
+  const struct Row* rows;
+  const float* scores;
+  int* picked;
+  int score_width;
+};
+
+struct SparseAttentionParams {
+  const struct Row* rows;
+  const int* page_table;
+  const int* picked;
+  const bf16* queries;
+  const float* rope;
+  const float* sink;
+  const unsigned char* fresh;
+  const unsigned char* ring;
+  const unsigned char* pages;
+  bf16* out;
+  float* partials;
+  long long fresh_stride;
+  long long ring_stride;
+  long long page_stride;
+  int table_width;
+  float eps;
+};
+
+struct AttentionMergeParams {
+  const float* partials;
+  const float* rope;
+  const float* sink;
+  bf16* out;
+};
+
+struct RouteParams {
+  const int* tokens;
+  const float* logits;
+  const int* table;
+  const float* bias;
+  int* ids;
+  float* shares;
+  float scaling;
+};
+
+struct ExpertGroupsParams {
+  const int* ids;
+  int* experts;
+  int* members;
+  int choices;
+  int groups;
+};
+
+struct ExpertLinearParams {
+  struct PackedWeights weights;
+  const int* experts;
+  const int* members;
+  const float* shares;
+  const bf16* x;
+  bf16* out;
+  float limit;
+};
+
+struct ExpertSumParams {
+  const int* ids;
+  const bf16* routed;
+  const bf16* shared;
+  bf16* out;
+};
+
+struct GatherDrawsParams {
+  const struct Draw* draws;
+  const bf16* x;
+  bf16* out;
+};
+
+struct SampleParams {
+  const struct Draw* draws;
+  const float* logits;
+  struct Drawn* drawn;
+  int* last_drawn;
+};
+
+struct FillRandomParams {
+  void* out;
+  unsigned long long count;
+  unsigned long long seed;
+  float low;
+  float high;
+};

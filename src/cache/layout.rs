@@ -1,0 +1,152 @@
+//! Where every cached byte lies. All sizes of pools and budgets come from here.
+
+use crate::device::{Device, Matrix};
+use crate::error::Result;
+use crate::format::{BlockLayout, INDEX_RATIO, PAGE_TOKENS, RowFormat, WINDOW, compressor_overlap};
+use crate::ops::CacheRows;
+
+/// The layout of a page and of a slot.
+///
+/// A page holds every layer's compressed entries and index keys for [`PAGE_TOKENS`] positions, and
+/// never changes once it is full. A slot holds what a request overwrites as it goes: every layer's
+/// window, and its compressors' tails. Either is contiguous, so it can move in one copy.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct CacheLayout {
+    layers: Vec<LayerParts<Place>>,
+    page_bytes: usize,
+    slot_bytes: usize,
+}
+
+/// One layer's components.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct LayerParts<T> {
+    pub window: T,
+    pub entries: Option<Compressed<T>>,
+    pub index_keys: Option<Compressed<T>>,
+}
+
+/// What one compressor keeps.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Compressed<T> {
+    /// Finished entries, in pages.
+    pub pages: T,
+    /// The raw float32 projections that the next entry will pool, in slots.
+    pub tail: T,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct Place {
+    offset: usize,
+    block: BlockLayout,
+}
+
+impl Place {
+    /// The next place in a unit whose size so far is `used`.
+    fn after(used: &mut usize, format: RowFormat, rows: usize) -> Self {
+        let place = Self { offset: *used, block: BlockLayout { format, rows } };
+        // A kernel reads a block in whole cache lines, so none should straddle two.
+        *used += place.block.bytes().next_multiple_of(128);
+        place
+    }
+
+    fn in_pool(self, pool: &Matrix<u8>) -> CacheRows {
+        CacheRows::in_pool(pool, self.offset, self.block)
+    }
+}
+
+impl CacheLayout {
+    /// The layout for layers of these compress ratios, with these formats of vectors and index keys.
+    pub fn new(ratios: &[usize], kv: RowFormat, index_keys: RowFormat) -> Self {
+        let (mut page_bytes, mut slot_bytes) = (0, 0);
+        let layer = |&ratio: &usize| {
+            let window = Place::after(&mut slot_bytes, kv, WINDOW);
+            let mut compressed = |format: RowFormat| {
+                let overlap = compressor_overlap(ratio);
+                let raw = RowFormat::Float32(2 * overlap * format.width());
+                Compressed {
+                    pages: Place::after(&mut page_bytes, format, PAGE_TOKENS / ratio),
+                    tail: Place::after(&mut slot_bytes, raw, overlap * ratio),
+                }
+            };
+            LayerParts {
+                window,
+                entries: (ratio > 0).then(|| compressed(kv)),
+                index_keys: (ratio == INDEX_RATIO).then(|| compressed(index_keys)),
+            }
+        };
+        let layers = ratios.iter().map(layer).collect();
+        Self { layers, page_bytes, slot_bytes }
+    }
+
+    /// Zero if no layer compresses.
+    pub fn page_bytes(&self) -> usize {
+        self.page_bytes
+    }
+
+    pub fn slot_bytes(&self) -> usize {
+        self.slot_bytes
+    }
+}
+
+/// The device's cache memory.
+pub struct Cache {
+    layout: CacheLayout,
+    /// A row for each page.
+    pub pages: Matrix<u8>,
+    /// A row for each slot.
+    pub slots: Matrix<u8>,
+    /// Each slot's pages, in the order of their positions.
+    pub page_table: Matrix<i32>,
+    /// Each slot's latest draw.
+    pub last_drawn: Matrix<i32>,
+}
+
+impl Cache {
+    /// Pools for `slots` requests of at most `context` positions each.
+    pub fn allocate(
+        device: &Device,
+        layout: CacheLayout,
+        pages: usize,
+        slots: usize,
+        context: usize,
+    ) -> Result<Self> {
+        Ok(Self {
+            pages: Matrix::zeros(device, "cache pages", pages, layout.page_bytes)?,
+            slots: Matrix::zeros(device, "cache slots", slots, layout.slot_bytes)?,
+            page_table: Matrix::zeros(device, "page table", slots, context.div_ceil(PAGE_TOKENS))?,
+            last_drawn: Matrix::zeros(device, "last drawn", slots, 1)?,
+            layout,
+        })
+    }
+
+    /// One layer's components in every page and slot, as operands.
+    pub fn layer(&self, layer: usize) -> LayerParts<CacheRows> {
+        let places = &self.layout.layers[layer];
+        let compressed = |places: &Compressed<Place>| Compressed {
+            pages: places.pages.in_pool(&self.pages),
+            tail: places.tail.in_pool(&self.slots),
+        };
+        LayerParts {
+            window: places.window.in_pool(&self.slots),
+            entries: places.entries.as_ref().map(compressed),
+            index_keys: places.index_keys.as_ref().map(compressed),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn flash_takes_the_sizes_that_its_row_formats_imply() {
+        let ratios: Vec<_> = (0..43).map(|i| if i < 2 { 0 } else { [4, 128][i % 2] }).collect();
+        // Only a ratio-128 block, two rows of 584 bytes, needs padding.
+        let padding = 20 * (1280 - 2 * 584);
+        for (keys, bytes_a_token) in [(RowFormat::KeyBf16, 4501.25), (RowFormat::KeyFp8, 3850.25)] {
+            let layout = CacheLayout::new(&ratios, RowFormat::KvFp8, keys);
+            assert_eq!((layout.page_bytes() - padding) as f64 / PAGE_TOKENS as f64, bytes_a_token);
+            assert_eq!(layout.slot_bytes(), 3_214_336 + 1_720_320 + 10_485_760);
+        }
+    }
+}

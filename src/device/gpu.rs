@@ -1,0 +1,270 @@
+//! The CUDA driver: the card, its memory and its modules.
+#![allow(unsafe_code)]
+
+use std::ffi::CString;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys::{self, CUdevice_attribute, CUevent_flags, CUfunction_attribute};
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result};
+use lockstream_graphs::{Buffer, Options, Streams};
+
+use super::{Capacity, Nvrtc};
+use crate::error::{Error, Result};
+
+/// The oldest driver, as it numbers itself, that loads what NVRTC 13.0 builds.
+const OLDEST_DRIVER: i32 = 13_000;
+
+/// One card. Copies and plans all start on one stream, so they happen in the order of their calls.
+pub struct Gpu {
+    stream: Arc<CudaStream>,
+    streams: Arc<Streams>,
+    nvrtc: Nvrtc,
+    name: String,
+    architecture: String,
+    multiprocessors: usize,
+}
+
+impl Gpu {
+    pub(super) fn open() -> Result<Arc<Self>> {
+        // SAFETY: this loads NVIDIA's driver library, whose initialisers are sound.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(Error::Device("no NVIDIA driver (libcuda) is installed".into()));
+        }
+        let mut driver = 0;
+        // SAFETY: the library is present, and the pointer is to a live integer.
+        unsafe { sys::cuDriverGetVersion(&mut driver) }.result()?;
+        if driver < OLDEST_DRIVER {
+            let (major, minor) = (driver / 1000, driver % 1000 / 10);
+            return Err(Error::Device(format!(
+                "the NVIDIA driver supports CUDA {major}.{minor}; 13.0 (driver 580) is needed"
+            )));
+        }
+
+        let context = CudaContext::new(0)?;
+        // SAFETY: no cudarc slice is ever made here; plans order all accesses themselves.
+        unsafe { context.disable_event_tracking() };
+        let name = context.name()?;
+        let architecture = match context.compute_capability()? {
+            (9, 0) => "sm_90a".into(),
+            (12, _) => "sm_120f".into(),
+            (major @ 10.., minor) => format!("sm_{major}{minor}"),
+            (major, minor) => {
+                return Err(Error::Device(format!(
+                    "{name} has compute capability {major}.{minor}; the kernels need 9.0 or later"
+                )));
+            }
+        };
+        let count = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+        let multiprocessors = context.attribute(count)? as usize;
+        let nvrtc = Nvrtc::open()?;
+        let stream = context.new_stream()?;
+        let streams = Streams::new(stream.clone(), Options::default().streams)?;
+        Ok(Arc::new(Self { stream, streams, nvrtc, name, architecture, multiprocessors }))
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn multiprocessors(&self) -> usize {
+        self.multiprocessors
+    }
+
+    pub(super) fn architecture(&self) -> &str {
+        &self.architecture
+    }
+
+    pub(super) fn nvrtc(&self) -> &Nvrtc {
+        &self.nvrtc
+    }
+
+    pub(super) fn streams(&self) -> &Arc<Streams> {
+        &self.streams
+    }
+
+    pub(super) fn capacity(&self) -> Result<Capacity> {
+        let (free, total) = self.stream.context().mem_get_info()?;
+        Ok(Capacity { total, free })
+    }
+
+    /// Waits for all queued work.
+    pub fn synchronize(&self) -> Result<()> {
+        Ok(self.stream.synchronize()?)
+    }
+
+    /// The time that the card spends on what `queue` queues.
+    pub fn time(&self, queue: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        let timed = Some(CUevent_flags::CU_EVENT_DEFAULT);
+        let end = self.stream.context().new_event(timed)?;
+        let start = self.stream.record_event(timed)?;
+        queue()?;
+        end.record(&self.stream)?;
+        end.synchronize()?;
+        Ok(Duration::from_secs_f64(f64::from(start.elapsed_ms(&end)?) / 1e3))
+    }
+
+    /// An event that completes with the work queued so far.
+    pub(super) fn fence(&self) -> Result<CudaEvent> {
+        Ok(self.stream.record_event(None)?)
+    }
+
+    /// Makes the card current on this thread, and gives the stream.
+    fn enter(&self) -> Result<sys::CUstream> {
+        self.stream.context().bind_to_thread()?;
+        Ok(self.stream.cu_stream())
+    }
+
+    pub(super) fn allocate(self: &Arc<Self>, name: &str, bytes: usize) -> Result<Buffer> {
+        let stream = self.enter()?;
+        // SAFETY: the context is current; the memory is zeroed before anything else can name it.
+        let address = unsafe { result::malloc_sync(bytes.max(1)) }.map_err(|error| {
+            Error::Budget(format!("cannot allocate {bytes} bytes for `{name}`: {}", text(error)))
+        })?;
+        let owner = Arc::new(Allocation { gpu: self.clone(), address });
+        // SAFETY: the range was just allocated, and `owner` keeps it.
+        unsafe { result::memset_d8_async(address, 0, bytes, stream) }?;
+        // SAFETY: likewise; no other buffer names it.
+        Ok(unsafe { Buffer::external(name, address, bytes, owner) })
+    }
+
+    pub(super) fn write(&self, to: &mut Buffer, bytes: &[u8]) -> Result<()> {
+        // SAFETY: both stay borrowed until the stream has drained.
+        unsafe { self.queue_write(to, bytes) }?;
+        self.synchronize()
+    }
+
+    pub(super) fn read(&self, from: &Buffer, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: both stay borrowed until the stream has drained.
+        unsafe { self.queue_read(from, bytes) }?;
+        self.synchronize()
+    }
+
+    /// # Safety
+    ///
+    /// `bytes` must stay alive and unchanged until the copy has run.
+    pub(super) unsafe fn queue_write(&self, to: &mut Buffer, bytes: &[u8]) -> Result<()> {
+        let address = address_of(to, bytes.len())?;
+        // SAFETY: the buffer holds that many bytes, and is freed only once the stream is idle.
+        Ok(unsafe { result::memcpy_htod_async(address, bytes, self.enter()?) }?)
+    }
+
+    /// # Safety
+    ///
+    /// `bytes` must stay alive and untouched until the copy has run.
+    pub(super) unsafe fn queue_read(&self, from: &Buffer, bytes: &mut [u8]) -> Result<()> {
+        let address = address_of(from, bytes.len())?;
+        // SAFETY: the buffer holds that many bytes, and is freed only once the stream is idle.
+        Ok(unsafe { result::memcpy_dtoh_async(bytes, address, self.enter()?) }?)
+    }
+
+    pub(super) fn pin(self: &Arc<Self>, bytes: usize) -> Result<Pinned> {
+        self.enter()?;
+        // SAFETY: the context is current.
+        let start = unsafe { result::malloc_host(bytes.max(1), 0) }?.cast::<u8>();
+        // SAFETY: the allocation has that many bytes.
+        unsafe { start.write_bytes(0, bytes) };
+        Ok(Pinned { gpu: self.clone(), start, bytes })
+    }
+
+    pub(super) fn load(self: &Arc<Self>, cubin: &[u8], name: &str, shared: usize) -> Result<Module> {
+        self.enter()?;
+        let name = CString::new(name).expect("a kernel's name has no NUL");
+        // SAFETY: the image is a whole cubin from NVRTC.
+        let handle = unsafe { result::module::load_data(cubin.as_ptr().cast()) }?;
+        let mut module = Module { gpu: self.clone(), handle, function: std::ptr::null_mut() };
+        // SAFETY: the module is loaded.
+        module.function = unsafe { result::module::get_function(handle, name) }?;
+        let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        // SAFETY: the function belongs to that module.
+        unsafe { result::function::set_function_attribute(module.function, limit, shared as i32) }?;
+        Ok(module)
+    }
+
+    /// Frees something once no queued work can be using it. A failure here has no one to go to.
+    fn release(&self, free: impl FnOnce() -> Result<(), DriverError>) {
+        if let Err(error) = self.stream.synchronize().and_then(|()| free()) {
+            tracing::debug!("a GPU resource was not freed: {}", text(error));
+        }
+    }
+}
+
+fn address_of(buffer: &Buffer, bytes: usize) -> Result<u64> {
+    assert!(bytes <= buffer.bytes(), "{bytes} bytes do not fit {buffer:?}");
+    buffer.device_address().ok_or_else(|| Error::Device(format!("{buffer:?} is not on the GPU")))
+}
+
+struct Allocation {
+    gpu: Arc<Gpu>,
+    address: u64,
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: the last buffer that named it is gone, and the stream is idle.
+        self.gpu.release(|| unsafe { result::free_sync(self.address) });
+    }
+}
+
+/// Page-locked host memory, which the card copies from and to without the CPU.
+pub(super) struct Pinned {
+    gpu: Arc<Gpu>,
+    start: *mut u8,
+    bytes: usize,
+}
+
+// SAFETY: this is the memory's only owner, and any thread may use or free it.
+unsafe impl Send for Pinned {}
+
+impl Pinned {
+    /// # Safety
+    ///
+    /// No queued copy may name the memory.
+    pub(super) unsafe fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the memory is initialised and ours, and the card is not using it.
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.bytes) }
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: it came from `malloc_host`, and the stream is idle.
+        self.gpu.release(|| unsafe { result::free_host(self.start.cast()) });
+    }
+}
+
+/// A loaded module with its one kernel.
+pub(super) struct Module {
+    gpu: Arc<Gpu>,
+    handle: sys::CUmodule,
+    function: sys::CUfunction,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Module {}
+// SAFETY: likewise, and nothing here changes after loading.
+unsafe impl Sync for Module {}
+
+impl Module {
+    pub(super) fn function(&self) -> sys::CUfunction {
+        self.function
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: programs keep their kernels alive, so none is left, and the stream is idle.
+        self.gpu.release(|| unsafe { result::module::unload(self.handle) });
+    }
+}
+
+fn text(error: DriverError) -> String {
+    let meaning = error.error_string().unwrap_or_default().to_string_lossy();
+    format!("{meaning} ({:?})", error.0)
+}
+
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        Self::Device(format!("CUDA: {}", text(error)))
+    }
+}

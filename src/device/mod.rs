@@ -1,0 +1,186 @@
+//! Memory, kernel compilation and the running of plans, on a GPU or on the CPU.
+
+mod gpu;
+mod kernels;
+mod matrix;
+mod nvrtc;
+mod sources;
+mod staging;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use lockstream_graphs::{Buffer, CudaProgram, HostProgram, Plan};
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
+
+pub use gpu::Gpu;
+pub use kernels::{KernelSpec, Kernels, MAX_SHARED_BYTES};
+pub use matrix::Matrix;
+pub use nvrtc::{Compiled, Nvrtc};
+pub use staging::Staging;
+
+use crate::error::{Error, Result};
+
+/// Where buffers live and plans run. Clones share the device.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    backend: Backend,
+    /// `None` where plans are made of the reference functions.
+    kernels: Option<Kernels>,
+    allocated: AtomicUsize,
+}
+
+enum Backend {
+    Cpu,
+    Gpu(Arc<Gpu>),
+    /// No memory: plans can be recorded and sized, and their kernels listed, but nothing runs.
+    Dry,
+}
+
+/// A device's memory, in bytes.
+#[derive(Debug, Clone, Copy)]
+pub struct Capacity {
+    pub total: usize,
+    pub free: usize,
+}
+
+impl Device {
+    fn new(backend: Backend, kernels: Option<Kernels>) -> Self {
+        Self(Arc::new(Shared { backend, kernels, allocated: AtomicUsize::new(0) }))
+    }
+
+    pub fn cpu() -> Self {
+        Self::new(Backend::Cpu, None)
+    }
+
+    /// The first GPU, or the reason why it cannot be used.
+    pub fn cuda() -> Result<Self> {
+        let gpu = Gpu::open()?;
+        let kernels = Kernels::new(gpu.multiprocessors());
+        Ok(Self::new(Backend::Gpu(gpu), Some(kernels)))
+    }
+
+    /// A GPU on paper, with this many multiprocessors.
+    pub fn dry_gpu(multiprocessors: usize) -> Self {
+        Self::new(Backend::Dry, Some(Kernels::new(multiprocessors)))
+    }
+
+    /// This device on paper, to learn what something needs before any memory is taken.
+    pub fn dry(&self) -> Self {
+        Self::new(Backend::Dry, self.kernels().map(|own| Kernels::new(own.multiprocessors())))
+    }
+
+    pub fn is_dry(&self) -> bool {
+        matches!(self.0.backend, Backend::Dry)
+    }
+
+    pub fn gpu(&self) -> Option<&Arc<Gpu>> {
+        match &self.0.backend {
+            Backend::Gpu(gpu) => Some(gpu),
+            Backend::Cpu | Backend::Dry => None,
+        }
+    }
+
+    /// The kernels that recordings have asked for; `None` on the CPU.
+    pub fn kernels(&self) -> Option<&Kernels> {
+        self.0.kernels.as_ref()
+    }
+
+    pub fn name(&self) -> &str {
+        self.gpu().map_or("the CPU", |gpu| gpu.name())
+    }
+
+    pub fn capacity(&self) -> Result<Capacity> {
+        if let Some(gpu) = self.gpu() {
+            return gpu.capacity();
+        }
+        let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+        let system = System::new_with_specifics(memory);
+        Ok(Capacity {
+            total: system.total_memory() as usize,
+            free: system.available_memory() as usize,
+        })
+    }
+
+    /// Bytes handed out so far, whether or not they are still held.
+    pub fn allocated(&self) -> usize {
+        self.0.allocated.load(Ordering::Relaxed)
+    }
+
+    /// Zeroed memory.
+    pub fn allocate(&self, name: &str, bytes: usize) -> Result<Buffer> {
+        self.0.allocated.fetch_add(bytes, Ordering::Relaxed);
+        match &self.0.backend {
+            Backend::Cpu => Ok(Buffer::host(name, bytes)?),
+            Backend::Gpu(gpu) => gpu.allocate(name, bytes),
+            Backend::Dry => Ok(Buffer::unbacked(name, bytes)),
+        }
+    }
+
+    /// Fills a contiguous buffer, after all queued work.
+    pub fn write(&self, to: &mut Buffer, bytes: &[u8]) -> Result<()> {
+        assert_eq!(to.bytes(), bytes.len(), "a write must fill {to:?}");
+        match &self.0.backend {
+            Backend::Cpu => Ok(to.with_host_mut(|memory| memory.copy_from_slice(bytes))?),
+            Backend::Gpu(gpu) => gpu.write(to, bytes),
+            Backend::Dry => Ok(()),
+        }
+    }
+
+    /// Reads a contiguous buffer, after all queued work.
+    pub fn read(&self, from: &Buffer, bytes: &mut [u8]) -> Result<()> {
+        assert_eq!(from.bytes(), bytes.len(), "a read must take all of {from:?}");
+        match self.gpu() {
+            Some(gpu) => gpu.read(from, bytes),
+            None => Ok(from.with_host(|memory| bytes.copy_from_slice(memory))?),
+        }
+    }
+
+    /// Readies a plan to run with its scratch in `arena`, compiling whatever kernels are new.
+    /// On a GPU it is captured into a graph if `capture` is set.
+    pub fn bind(&self, plan: Plan, arena: &Buffer, capture: bool) -> Result<Program> {
+        let (Some(gpu), Some(kernels)) = (self.gpu(), self.kernels()) else {
+            return Ok(Program::Host { program: plan.on_host(arena)?, runs: AtomicU64::new(0) });
+        };
+        kernels.load_on(gpu)?;
+        let mut program = plan.on_cuda(arena, gpu.streams())?;
+        if capture {
+            program.capture()?;
+        }
+        Ok(Program::Cuda(program))
+    }
+
+    /// Runs a plan once, with an arena of its own, and waits for it.
+    pub fn run_once(&self, plan: Plan) -> Result<()> {
+        let arena = self.allocate("scratch", plan.scratch_bytes())?;
+        let program = self.bind(plan, &arena, false)?;
+        program.run()?;
+        self.gpu().map_or(Ok(()), |gpu| gpu.synchronize())
+    }
+}
+
+/// A checked plan that is ready to run.
+pub enum Program {
+    Host { program: HostProgram, runs: AtomicU64 },
+    Cuda(CudaProgram),
+}
+
+impl Program {
+    /// Runs the plan on the CPU, or queues it on the GPU.
+    pub fn run(&self) -> Result<()> {
+        match self {
+            // Each run takes another of the orders that the waits allow, so a missing one shows.
+            Self::Host { program, runs } => program.run(runs.fetch_add(1, Ordering::Relaxed)),
+            Self::Cuda(program) => program.run()?,
+        }
+        Ok(())
+    }
+}
+
+impl From<lockstream_graphs::Error> for Error {
+    fn from(error: lockstream_graphs::Error) -> Self {
+        Self::Device(error.to_string())
+    }
+}

@@ -1,0 +1,157 @@
+//! Compiles kernels with NVRTC, and keeps the results on disk.
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, c_char};
+use std::io::Write;
+use std::path::Path;
+
+use cudarc::nvrtc::result::{self, NvrtcError};
+use cudarc::nvrtc::sys;
+use sha2::{Digest, Sha256};
+
+use super::KernelSpec;
+use super::sources::SOURCES;
+use crate::error::{Error, Result};
+
+const INSTALL: &str = "install NVRTC 13 (with the CUDA toolkit, or `pip install nvidia-cuda-nvrtc`) \
+                       and put the folder of libnvrtc.so.13 on the library path";
+
+/// Proof that a usable NVRTC is loaded.
+pub struct Nvrtc {
+    version: (i32, i32),
+}
+
+/// What NVRTC makes of one kernel.
+pub struct Compiled {
+    pub cubin: Vec<u8>,
+    pub ptx: String,
+    /// Warnings, and the assembler's account of registers, spills and shared memory.
+    pub log: String,
+}
+
+impl Nvrtc {
+    pub fn open() -> Result<Self> {
+        // SAFETY: this loads NVIDIA's compiler library, whose initialisers are sound.
+        if !unsafe { sys::is_culib_present() } {
+            return Err(Error::Device(format!("the kernel compiler is missing: {INSTALL}")));
+        }
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: the library is present, and the pointers are to live integers.
+        unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
+        if major < 13 {
+            return Err(Error::Device(format!("NVRTC {major}.{minor} is too old: {INSTALL}")));
+        }
+        Ok(Self { version: (major, minor) })
+    }
+
+    /// Builds a kernel for an architecture such as `sm_120f`.
+    pub fn compile(&self, spec: &KernelSpec, architecture: &str) -> Result<Compiled> {
+        let program = Program::new(spec.name)?;
+        // SAFETY: the program is live.
+        let outcome = unsafe { result::compile_program(program.0, &options(spec, architecture)) };
+        let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim_end_matches('\0').into();
+        let log = text(program.output(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?);
+        if outcome.is_err() {
+            return Err(Error::Device(format!("cannot compile {spec} for {architecture}:\n{log}")));
+        }
+        Ok(Compiled {
+            cubin: program.output(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)?,
+            ptx: text(program.output(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX)?),
+            log,
+        })
+    }
+
+    /// A kernel's cubin, from the user's cache folder if it was built before.
+    pub(super) fn cubin(&self, spec: &KernelSpec, architecture: &str) -> Result<Vec<u8>> {
+        let Some(cache) = dirs::cache_dir() else {
+            return Ok(self.compile(spec, architecture)?.cubin);
+        };
+        let mut hash = Sha256::new();
+        hash.update(format!("{:?} {:?}", self.version, options(spec, architecture)));
+        SOURCES.iter().for_each(|(_, text)| hash.update(text));
+        let folder = cache.join("lockstream/kernels");
+        let path = folder.join(format!("{}-{:x}", spec.name, hash.finalize()));
+
+        // The driver trusts a cubin's own offsets, so a damaged file must not reach it.
+        let stored = std::fs::read(&path).unwrap_or_default();
+        if let Some((checksum, cubin)) = stored.split_first_chunk::<32>()
+            && Sha256::digest(cubin)[..] == checksum[..]
+        {
+            return Ok(cubin.to_vec());
+        }
+        let cubin = self.compile(spec, architecture)?.cubin;
+        if let Err(error) = store(&folder, &path, &cubin) {
+            tracing::warn!("cannot cache {}: {error}", path.display());
+        }
+        Ok(cubin)
+    }
+}
+
+fn options(spec: &KernelSpec, architecture: &str) -> Vec<String> {
+    // Without contraction, specialisations of one kernel cannot differ in how they round.
+    let fixed = ["--std=c++20", "--fmad=false", "--ptxas-options=-v"].map(String::from);
+    let defines = spec.macros().map(|(name, value)| format!("-D{name}={value}"));
+    fixed.into_iter().chain([format!("-arch={architecture}")]).chain(defines).collect()
+}
+
+fn store(folder: &Path, path: &Path, cubin: &[u8]) -> std::io::Result<()> {
+    std::fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(&Sha256::digest(cubin))?;
+    file.write_all(cubin)?;
+    file.persist(path)?;
+    Ok(())
+}
+
+struct Program(sys::nvrtcProgram);
+
+impl Program {
+    fn new(kernel: &str) -> Result<Self> {
+        let c_string = |text: &str| CString::new(text).expect("the sources have no NUL");
+        let (names, texts): (Vec<_>, Vec<_>) =
+            SOURCES.iter().map(|(name, text)| (c_string(name), c_string(text))).unzip();
+        let pointers = |all: &[CString]| all.iter().map(|one| one.as_ptr()).collect::<Vec<_>>();
+        let (root, mut handle) = (c_string(&format!("#include \"{kernel}.cu\"")), std::ptr::null_mut());
+        // SAFETY: both arrays have the stated length, and NVRTC copies the strings before it returns.
+        unsafe {
+            sys::nvrtcCreateProgram(
+                &mut handle,
+                root.as_ptr(),
+                std::ptr::null(),
+                SOURCES.len() as i32,
+                pointers(&texts).as_ptr(),
+                pointers(&names).as_ptr(),
+            )
+        }
+        .result()?;
+        Ok(Self(handle))
+    }
+
+    /// Fetches an output through NVRTC's pair of functions for it.
+    fn output(
+        &self,
+        size: unsafe fn(sys::nvrtcProgram, *mut usize) -> sys::nvrtcResult,
+        fetch: unsafe fn(sys::nvrtcProgram, *mut c_char) -> sys::nvrtcResult,
+    ) -> Result<Vec<u8>> {
+        let mut length = 0;
+        // SAFETY: the program is live, and the pointer is to a live integer.
+        unsafe { size(self.0, &mut length) }.result()?;
+        let mut bytes = vec![0u8; length];
+        // SAFETY: the vector has the length that NVRTC just asked for.
+        unsafe { fetch(self.0, bytes.as_mut_ptr().cast()) }.result()?;
+        Ok(bytes)
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: the program is live, and this is its only handle.
+        let _ = unsafe { result::destroy_program(self.0) };
+    }
+}
+
+impl From<NvrtcError> for Error {
+    fn from(error: NvrtcError) -> Self {
+        Self::Device(format!("NVRTC: {:?}", error.0))
+    }
+}

@@ -1,0 +1,46 @@
+//! The kernels' sources, embedded so that the binary needs no other file.
+
+macro_rules! embed {
+    ($($name:literal),* $(,)?) => {
+        &[$(($name, include_str!(concat!("../../cuda/", $name)))),*]
+    };
+}
+
+/// Each file's name and text.
+pub const SOURCES: &[(&str, &str)] = embed![
+    "attention.cuh",
+    "attention_merge.cu",
+    "begin_step.cu",
+    "cache_rows.cuh",
+    "common.cuh",
+    "compress.cu",
+    "embed.cu",
+    "expert_groups.cu",
+    "expert_linear.cu",
+    "expert_sum.cu",
+    "fill_random.cu",
+    "gather_draws.cu",
+    "hc.cuh",
+    "hc_collapse.cu",
+    "hc_gates.cu",
+    "hc_project.cu",
+    "index_query.cu",
+    "indexer_scores.cu",
+    "indexer_topk.cu",
+    "keep_rows.cu",
+    "linear.cu",
+    "norm.cuh",
+    "params.h",
+    "product.cuh",
+    "ptx.cuh",
+    "random.cuh",
+    "rms_norm.cu",
+    "rope_table.cu",
+    "route.cu",
+    "sample.cu",
+    "select.cuh",
+    "sparse_attention.cu",
+    "weight_formats.cuh",
+    "widen.cuh",
+    "window_rows.cu",
+];

@@ -1,0 +1,68 @@
+//! Copies that the host does not wait for.
+#![allow(unsafe_code)]
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaEvent;
+use lockstream_graphs::Buffer;
+
+use super::gpu::Pinned;
+use super::{Device, Gpu};
+use crate::error::Result;
+
+/// Host memory for one copy at a time, queued in order with the device's programs.
+pub struct Staging(Area);
+
+enum Area {
+    Host(Vec<u8>),
+    Gpu { gpu: Arc<Gpu>, memory: Pinned, copying: Option<CudaEvent> },
+}
+
+impl Staging {
+    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        Ok(Self(match device.gpu() {
+            Some(gpu) => Area::Gpu { gpu: gpu.clone(), memory: gpu.pin(bytes)?, copying: None },
+            None => Area::Host(vec![0; bytes]),
+        }))
+    }
+
+    /// The staged bytes, once the last copy has ended.
+    pub fn wait(&mut self) -> Result<&mut [u8]> {
+        match &mut self.0 {
+            Area::Host(bytes) => Ok(bytes),
+            Area::Gpu { memory, copying, .. } => {
+                copying.iter().try_for_each(CudaEvent::synchronize)?;
+                // SAFETY: the only copy that named the memory has ended.
+                Ok(unsafe { memory.bytes() })
+            }
+        }
+    }
+
+    /// Queues filling `to` with `bytes`.
+    pub fn send(&mut self, bytes: &[u8], to: &mut Buffer) -> Result<()> {
+        self.wait()?[..bytes.len()].copy_from_slice(bytes);
+        match &mut self.0 {
+            Area::Host(_) => to.with_host_mut(|memory| memory.copy_from_slice(bytes))?,
+            Area::Gpu { gpu, memory, copying } => {
+                // SAFETY: no copy is queued, and the fence guards the memory until this one ends.
+                unsafe { gpu.queue_write(to, &memory.bytes()[..bytes.len()]) }?;
+                *copying = Some(gpu.fence()?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues copying all of `from` to the start of the staged bytes.
+    pub fn fetch(&mut self, from: &Buffer) -> Result<()> {
+        self.wait()?;
+        match &mut self.0 {
+            Area::Host(bytes) => from.with_host(|all| bytes[..all.len()].copy_from_slice(all))?,
+            Area::Gpu { gpu, memory, copying } => {
+                // SAFETY: no copy is queued, and the fence guards the memory until this one ends.
+                unsafe { gpu.queue_read(from, &mut memory.bytes()[..from.bytes()]) }?;
+                *copying = Some(gpu.fence()?);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,151 @@
+//! Everything that steps will need, allocated and recorded but not yet bound to scratch memory.
+
+use half::bf16;
+use lockstream_graphs::{Buckets, Plan};
+
+use super::{Limits, Options};
+use crate::cache::{Cache, CacheLayout};
+use crate::device::{Device, Matrix};
+use crate::error::Result;
+use crate::format::{Activation, Draw, Drawn, Family, INDEX_DIM, Row, RowFormat};
+use crate::model::{Checkpoint, Config, Model};
+use crate::ops::{self, Recording};
+
+/// Below this, a prefill step costs the same whatever its size.
+const SMALLEST_PREFILL: usize = 16;
+
+/// A loaded model's caches and buffers, and its plans for every bucket.
+pub struct Blueprint {
+    pub cache: Cache,
+    pub(super) exchange: Exchange,
+    pub(super) prefill: Ladder<Plan>,
+    pub(super) decode: Ladder<Plan>,
+}
+
+/// What a step is given and gives back. Each bucket uses the first rows.
+pub(super) struct Exchange {
+    pub rows: Matrix<Row>,
+    pub draws: Matrix<Draw>,
+    pub logits: Matrix<f32>,
+    pub drawn: Matrix<Drawn>,
+}
+
+/// One family's buckets, smallest first.
+pub(super) struct Ladder<P> {
+    pub buckets: Buckets,
+    pub rungs: Vec<Rung<P>>,
+}
+
+/// A step of a fixed size. Sampling is a plan of its own, so that the host can shape a draw while
+/// the forward pass runs.
+pub(super) struct Rung<P> {
+    pub rows: usize,
+    pub draws: usize,
+    pub forward: P,
+    pub sample: P,
+}
+
+impl Blueprint {
+    /// Loads the model onto `device`, telling `progress` the size of each piece, and plans its steps.
+    pub fn new(
+        device: &Device,
+        checkpoint: &Checkpoint,
+        options: &Options,
+        limits: Limits,
+        progress: &dyn Fn(usize),
+    ) -> Result<Self> {
+        let model = Model::load(device, checkpoint, progress)?;
+        let layout = cache_layout(checkpoint.config(), options);
+        let mut cache = Cache::allocate(device, layout, limits.pages, limits.slots, limits.context)?;
+        let (rows, draws) = (limits.prefill_tokens.max(limits.slots), limits.prefill_draws.max(limits.slots));
+        let exchange = Exchange {
+            rows: Matrix::zeros(device, "rows", rows, 1)?,
+            draws: Matrix::zeros(device, "draws", draws, 1)?,
+            logits: Matrix::zeros(device, "logits", draws, limits.vocab)?,
+            drawn: Matrix::zeros(device, "drawn", draws, 1)?,
+        };
+
+        let mut ordering = lockstream_graphs::Options::default();
+        ordering.dependent_launch = options.dependent_launch;
+        if !options.multi_stream {
+            ordering.streams = 1;
+        }
+        let mut planner = Planner { device, model: &model, cache: &mut cache, exchange: &exchange, ordering };
+        let mut ladder = |family, smallest, largest, draws: usize| -> Result<_> {
+            let buckets = Buckets::new(bucket_sizes(smallest, largest))?;
+            let plan = if options.float32 { Planner::rung::<f32> } else { Planner::rung::<bf16> };
+            let rung = |&rows: &usize| plan(&mut planner, family, rows, draws.min(rows));
+            Ok(Ladder { rungs: buckets.sizes().iter().map(rung).collect::<Result<_>>()?, buckets })
+        };
+        let prefill = ladder(Family::Prefill, SMALLEST_PREFILL, limits.prefill_tokens, limits.prefill_draws)?;
+        let decode = ladder(Family::Decode, 1, limits.slots, limits.slots)?;
+        Ok(Self { cache, exchange, prefill, decode })
+    }
+
+    /// The arena that all plans share, since they run one after another.
+    pub fn scratch_bytes(&self) -> usize {
+        let rungs = self.prefill.rungs.iter().chain(&self.decode.rungs);
+        rungs.flat_map(|rung| [&rung.forward, &rung.sample]).map(Plan::scratch_bytes).fold(0, usize::max)
+    }
+
+    /// The forward pass of the smallest bucket that holds `rows`.
+    pub fn forward(&self, family: Family, rows: usize) -> Result<&Plan> {
+        let ladder = if family == Family::Decode { &self.decode } else { &self.prefill };
+        Ok(&ladder.fit(rows)?.forward)
+    }
+}
+
+impl<P> Ladder<P> {
+    pub fn fit(&self, rows: usize) -> Result<&Rung<P>> {
+        Ok(&self.rungs[self.buckets.fit(rows)?])
+    }
+}
+
+pub(super) fn cache_layout(config: &Config, options: &Options) -> CacheLayout {
+    let (kv, index_keys) = match (options.float32, options.fp8_index_keys) {
+        (true, _) => (RowFormat::kv::<f32>(), RowFormat::Float32(INDEX_DIM)),
+        (false, true) => (RowFormat::kv::<bf16>(), RowFormat::KeyFp8),
+        (false, false) => (RowFormat::kv::<bf16>(), RowFormat::KeyBf16),
+    };
+    CacheLayout::new(&config.compress_ratios, kv, index_keys)
+}
+
+/// Powers of two and the sizes halfway between them, so that at most a third of a step is padding.
+fn bucket_sizes(smallest: usize, largest: usize) -> impl Iterator<Item = usize> {
+    let ladder = std::iter::successors(Some(smallest), |&size| {
+        Some(if size.is_power_of_two() { size + size.div_ceil(2) } else { size.next_power_of_two() })
+    });
+    ladder.take_while(move |&size| size < largest).chain([largest])
+}
+
+struct Planner<'a> {
+    device: &'a Device,
+    model: &'a Model,
+    cache: &'a mut Cache,
+    exchange: &'a Exchange,
+    ordering: lockstream_graphs::Options,
+}
+
+impl Planner<'_> {
+    fn rung<A: Activation>(&mut self, family: Family, rows: usize, draws: usize) -> Result<Rung<Plan>> {
+        let inputs = (&self.exchange.rows.view(0..rows), &self.exchange.draws.view(0..draws));
+        let (mut logits, mut drawn) = (self.exchange.logits.view(0..draws), self.exchange.drawn.view(0..draws));
+        let mut forward = Recording::<A>::new(self.device, family)?;
+        self.model.forward(&mut forward, inputs, self.cache, &mut logits)?;
+        let mut sample = Recording::<A>::new(self.device, family)?;
+        ops::sample(&mut sample, inputs.1, &logits, &mut drawn, &mut self.cache.last_drawn)?;
+        let (forward, sample) = (forward.finish(&self.ordering)?, sample.finish(&self.ordering)?);
+        Ok(Rung { rows, draws, forward, sample })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buckets_rise_by_halves_and_end_at_the_limit() {
+        assert_eq!(bucket_sizes(1, 20).collect::<Vec<_>>(), [1, 2, 3, 4, 6, 8, 12, 16, 20]);
+        assert_eq!(bucket_sizes(16, 5).collect::<Vec<_>>(), [5]);
+    }
+}

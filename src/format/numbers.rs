@@ -1,0 +1,113 @@
+//! Scalar number formats.
+
+use bytemuck::Pod;
+use half::bf16;
+
+/// What activations are stored as: bf16, or `f32` to compute without rounding on the CPU.
+pub trait Activation: Pod + Send + Sync {
+    /// Whether storing a value leaves it as it is.
+    const EXACT: bool;
+
+    fn widen(self) -> f32;
+    fn round(value: f32) -> Self;
+}
+
+impl Activation for bf16 {
+    const EXACT: bool = false;
+
+    fn widen(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+
+    fn round(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+}
+
+impl Activation for f32 {
+    const EXACT: bool = true;
+
+    fn widen(self) -> f32 {
+        self
+    }
+
+    fn round(value: f32) -> Self {
+        value
+    }
+}
+
+/// The value of each E2M1 code.
+pub const E2M1: [f32; 16] =
+    [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+
+/// E4M3's smallest step, which is also the step of its subnormals.
+const E4M3_STEP: f32 = 1.0 / 512.0;
+
+static E4M3: [f32; 256] = {
+    let mut values = [f32::NAN; 256];
+    let mut code = 0;
+    while code < 0x7f {
+        let (exponent, mantissa) = (code >> 3, code & 7);
+        let steps = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) };
+        values[code] = steps as f32 * E4M3_STEP;
+        values[code | 0x80] = -values[code];
+        code += 1;
+    }
+    values
+};
+
+pub fn from_e4m3(code: u8) -> f32 {
+    E4M3[usize::from(code)]
+}
+
+/// Rounds to nearest, ties to even, and saturates at 448.
+pub fn to_e4m3(value: f32) -> u8 {
+    if value.is_nan() {
+        return 0x7f;
+    }
+    let size = value.abs().min(448.0);
+    let code = if size < 8.0 * E4M3_STEP {
+        (size / E4M3_STEP).round_ties_even() as u32
+    } else {
+        let bits = size.to_bits();
+        ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20) - (120 << 3)
+    };
+    code as u8 | u8::from(value.is_sign_negative()) << 7
+}
+
+pub fn from_ue8m0(code: u8) -> f32 {
+    match code {
+        0 => f32::MIN_POSITIVE / 2.0,
+        255 => f32::NAN,
+        _ => f32::from_bits(u32::from(code) << 23),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn e4m3_has_its_published_extremes() {
+        assert_eq!([0x01, 0x08, 0x38, 0x7e, 0xfe].map(from_e4m3), [
+            0.001953125,
+            0.015625,
+            1.0,
+            448.0,
+            -448.0
+        ]);
+        assert!(from_e4m3(0x7f).is_nan());
+        assert_eq!([1e9, f32::NEG_INFINITY].map(to_e4m3), [0x7e, 0xfe]);
+    }
+
+    #[test]
+    fn e4m3_rounds_to_the_nearer_code_and_ties_to_the_even_one() {
+        for code in 0..0x7e {
+            let middle = (from_e4m3(code) + from_e4m3(code + 1)) / 2.0;
+            assert_eq!(to_e4m3(from_e4m3(code)), code);
+            assert_eq!(to_e4m3(middle.next_down()), code);
+            assert_eq!(to_e4m3(middle), code + code % 2);
+            assert_eq!(to_e4m3(-middle.next_up()), (code + 1) | 0x80);
+        }
+    }
+}

@@ -1,0 +1,288 @@
+// Generated from cuda/params.h by tools/bindings.sh. Do not edit.
+
+#![allow(dead_code, non_camel_case_types, non_snake_case, non_upper_case_globals)]
+
+pub const HEAD_DIM: u32 = 512;
+pub const ROPE_DIM: u32 = 64;
+pub const INDEX_DIM: u32 = 128;
+pub const WINDOW: u32 = 128;
+pub const STREAMS: u32 = 4;
+pub const PAGE_TOKENS: u32 = 256;
+pub const INDEX_RATIO: u32 = 4;
+pub const MAX_TOP_LOGPROBS: u32 = 20;
+pub const HC_SLICE: u32 = 128;
+pub const HC_PARTS: u32 = 25;
+pub const HC_GATES: u32 = 20;
+pub const LAST_DRAWN: i32 = -1;
+pub type bf16 = ::core::ffi::c_ushort;
+#[repr(C)]
+#[derive(Debug, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct Row {
+    pub token: ::core::ffi::c_int,
+    pub position: ::core::ffi::c_int,
+    pub slot: ::core::ffi::c_int,
+    pub page: ::core::ffi::c_int,
+    pub before: ::core::ffi::c_int,
+    pub after: ::core::ffi::c_int,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct Draw {
+    pub seed: ::core::ffi::c_ulonglong,
+    pub row: ::core::ffi::c_int,
+    pub slot: ::core::ffi::c_int,
+    pub position: ::core::ffi::c_int,
+    pub choice: ::core::ffi::c_uint,
+    pub temperature: f32,
+    pub top_k: ::core::ffi::c_uint,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub top_logprobs: ::core::ffi::c_uint,
+    pub unused: ::core::ffi::c_uint,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct Drawn {
+    pub token: ::core::ffi::c_int,
+    pub logprob: f32,
+    pub top_tokens: [::core::ffi::c_int; 20usize],
+    pub top_logprobs: [f32; 20usize],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct PackedWeights {
+    pub values: *const ::core::ffi::c_uchar,
+    pub scales: *const ::core::ffi::c_uchar,
+    pub factors: *const f32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct BeginStepParams {
+    pub rows: *const Row,
+    pub last_drawn: *const ::core::ffi::c_int,
+    pub tokens: *mut ::core::ffi::c_int,
+    pub page_table: *mut ::core::ffi::c_int,
+    pub count: ::core::ffi::c_int,
+    pub table_width: ::core::ffi::c_int,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct EmbedParams {
+    pub tokens: *const ::core::ffi::c_int,
+    pub table: *const bf16,
+    pub streams: *mut bf16,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct RopeTableParams {
+    pub rows: *const Row,
+    pub table: *mut f32,
+    pub back: ::core::ffi::c_int,
+    pub frequencies: [f32; 32usize],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct HcProjectParams {
+    pub weights: *const f32,
+    pub update: *const bf16,
+    pub gates: *const f32,
+    pub streams: *mut bf16,
+    pub parts: *mut f32,
+    pub count: ::core::ffi::c_int,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct HcCollapseParams {
+    pub streams: *const bf16,
+    pub parts: *const f32,
+    pub scale: *const f32,
+    pub base: *const f32,
+    pub norm: *const bf16,
+    pub out: *mut bf16,
+    pub eps: f32,
+    pub hc_eps: f32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct HcGatesParams {
+    pub parts: *const f32,
+    pub scale: *const f32,
+    pub base: *const f32,
+    pub gates: *mut f32,
+    pub eps: f32,
+    pub hc_eps: f32,
+    pub rounds: ::core::ffi::c_int,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct LinearParams {
+    pub weights: PackedWeights,
+    pub x: *const bf16,
+    pub out: *mut ::core::ffi::c_void,
+    pub count: ::core::ffi::c_int,
+    pub limit: f32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct RmsNormParams {
+    pub x: *const bf16,
+    pub norm: *const bf16,
+    pub out: *mut bf16,
+    pub eps: f32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct WindowRowsParams {
+    pub kv: *const bf16,
+    pub norm: *const bf16,
+    pub rope: *const f32,
+    pub out: *mut ::core::ffi::c_uchar,
+    pub out_stride: ::core::ffi::c_longlong,
+    pub eps: f32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct KeepRowsParams {
+    pub rows: *const Row,
+    pub fresh: *const ::core::ffi::c_uchar,
+    pub ring: *mut ::core::ffi::c_uchar,
+    pub fresh_stride: ::core::ffi::c_longlong,
+    pub ring_stride: ::core::ffi::c_longlong,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CompressParams {
+    pub rows: *const Row,
+    pub fresh: *const ::core::ffi::c_uchar,
+    pub tail: *const ::core::ffi::c_uchar,
+    pub bias: *const f32,
+    pub norm: *const bf16,
+    pub rope: *const f32,
+    pub pages: *mut ::core::ffi::c_uchar,
+    pub fresh_stride: ::core::ffi::c_longlong,
+    pub tail_stride: ::core::ffi::c_longlong,
+    pub page_stride: ::core::ffi::c_longlong,
+    pub eps: f32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct IndexQueryParams {
+    pub rope: *const f32,
+    pub queries: *mut bf16,
+    pub count: ::core::ffi::c_int,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct IndexerScoresParams {
+    pub rows: *const Row,
+    pub page_table: *const ::core::ffi::c_int,
+    pub queries: *const bf16,
+    pub head_weights: *const f32,
+    pub pages: *const ::core::ffi::c_uchar,
+    pub scores: *mut f32,
+    pub page_stride: ::core::ffi::c_longlong,
+    pub table_width: ::core::ffi::c_int,
+    pub score_width: ::core::ffi::c_int,
+    pub count: ::core::ffi::c_int,
+    pub workers: ::core::ffi::c_int,
+    pub skip_up_to: ::core::ffi::c_int,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct IndexerTopkParams {
+    pub rows: *const Row,
+    pub scores: *const f32,
+    pub picked: *mut ::core::ffi::c_int,
+    pub score_width: ::core::ffi::c_int,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct SparseAttentionParams {
+    pub rows: *const Row,
+    pub page_table: *const ::core::ffi::c_int,
+    pub picked: *const ::core::ffi::c_int,
+    pub queries: *const bf16,
+    pub rope: *const f32,
+    pub sink: *const f32,
+    pub fresh: *const ::core::ffi::c_uchar,
+    pub ring: *const ::core::ffi::c_uchar,
+    pub pages: *const ::core::ffi::c_uchar,
+    pub out: *mut bf16,
+    pub partials: *mut f32,
+    pub fresh_stride: ::core::ffi::c_longlong,
+    pub ring_stride: ::core::ffi::c_longlong,
+    pub page_stride: ::core::ffi::c_longlong,
+    pub table_width: ::core::ffi::c_int,
+    pub eps: f32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct AttentionMergeParams {
+    pub partials: *const f32,
+    pub rope: *const f32,
+    pub sink: *const f32,
+    pub out: *mut bf16,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct RouteParams {
+    pub tokens: *const ::core::ffi::c_int,
+    pub logits: *const f32,
+    pub table: *const ::core::ffi::c_int,
+    pub bias: *const f32,
+    pub ids: *mut ::core::ffi::c_int,
+    pub shares: *mut f32,
+    pub scaling: f32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ExpertGroupsParams {
+    pub ids: *const ::core::ffi::c_int,
+    pub experts: *mut ::core::ffi::c_int,
+    pub members: *mut ::core::ffi::c_int,
+    pub choices: ::core::ffi::c_int,
+    pub groups: ::core::ffi::c_int,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ExpertLinearParams {
+    pub weights: PackedWeights,
+    pub experts: *const ::core::ffi::c_int,
+    pub members: *const ::core::ffi::c_int,
+    pub shares: *const f32,
+    pub x: *const bf16,
+    pub out: *mut bf16,
+    pub limit: f32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ExpertSumParams {
+    pub ids: *const ::core::ffi::c_int,
+    pub routed: *const bf16,
+    pub shared: *const bf16,
+    pub out: *mut bf16,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct GatherDrawsParams {
+    pub draws: *const Draw,
+    pub x: *const bf16,
+    pub out: *mut bf16,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct SampleParams {
+    pub draws: *const Draw,
+    pub logits: *const f32,
+    pub drawn: *mut Drawn,
+    pub last_drawn: *mut ::core::ffi::c_int,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct FillRandomParams {
+    pub out: *mut ::core::ffi::c_void,
+    pub count: ::core::ffi::c_ulonglong,
+    pub seed: ::core::ffi::c_ulonglong,
+    pub low: f32,
+    pub high: f32,
+}

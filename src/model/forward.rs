@@ -1,0 +1,192 @@
+//! The forward pass, written once for both families and every device, as calls to ops.
+//!
+//! The calls stand in an order that is right on one stream. Whatever does not depend on its
+//! neighbour (query, window, compressor, indexer; gates; shared and routed experts) is moved to
+//! another by the scheduler.
+
+use std::collections::BTreeMap;
+
+use super::weights::{Attention, Compressor, Entrance, Indexer, Mixture};
+use super::{Config, Model};
+use crate::cache::{Cache, Compressed, LayerParts};
+use crate::device::Matrix;
+use crate::error::Result;
+use crate::format::{Activation, Draw, HC_GATES, ROPE_DIM, Row, RowFormat, STREAMS};
+use crate::ops::{self, CacheRows, Entries, IndexQueries, Keys, Paged, Recording, Routing, Weights};
+
+impl Model {
+    /// Records one step over `rows`, which extends their requests' caches and leaves the logits of
+    /// each draw's row in `logits`.
+    pub fn forward<A: Activation>(
+        &self,
+        rec: &mut Recording<A>,
+        (rows, draws): (&Matrix<Row>, &Matrix<Draw>),
+        cache: &mut Cache,
+        logits: &mut Matrix<f32>,
+    ) -> Result<()> {
+        let (count, hidden) = (rows.rows(), self.config.hidden_size);
+        let mut tokens = rec.scratch("tokens", count, 1);
+        ops::begin_step(rec, rows, &cache.last_drawn, &mut tokens, &mut cache.page_table)?;
+        let mut streams = rec.scratch("streams", count, STREAMS * hidden);
+        ops::embed(rec, &tokens, &self.embedding, &mut streams)?;
+
+        let (config, table) = (&self.config, &cache.page_table);
+        let mut pass = Pass { rec, config, rows, table, streams, pending: None, ropes: BTreeMap::new() };
+        for (index, layer) in self.layers.iter().enumerate() {
+            pass.sublayer(&layer.attention_entrance, |pass, x| {
+                pass.attend(&layer.attention, x, cache.layer(index))
+            })?;
+            pass.sublayer(&layer.mixture_entrance, |pass, x| pass.mix(&layer.mixture, x, &tokens))?;
+        }
+        let (x, _) = pass.enter(&self.exit)?;
+
+        let mut drawn_from = rec.scratch("head input", draws.rows(), hidden);
+        ops::gather_draws(rec, draws, &x, &mut drawn_from)?;
+        ops::linear(rec, &drawn_from, &self.head, logits)
+    }
+}
+
+struct Pass<'a, A> {
+    rec: &'a mut Recording<A>,
+    config: &'a Config,
+    rows: &'a Matrix<Row>,
+    table: &'a Matrix<i32>,
+    streams: Matrix<A>,
+    /// The last sublayer's result and gates, which the next entrance writes back.
+    pending: Option<(Matrix<A>, Matrix<f32>)>,
+    /// Rotation tables, by whether the layer compresses and by how far back they look.
+    ropes: BTreeMap<(bool, usize), Matrix<f32>>,
+}
+
+impl<A: Activation> Pass<'_, A> {
+    /// Scratch with a row for each token.
+    fn scratch<T: bytemuck::Pod>(&mut self, name: &str, cols: usize) -> Matrix<T> {
+        self.rec.scratch(name, self.rows.rows(), cols)
+    }
+
+    fn project<O: Activation>(&mut self, name: &str, x: &Matrix<A>, by: &Weights) -> Result<Matrix<O>> {
+        let mut out = self.scratch(name, by.outputs());
+        ops::linear(self.rec, x, by, &mut out)?;
+        Ok(out)
+    }
+
+    fn rope(&mut self, compressed: bool, back: usize) -> Result<Matrix<f32>> {
+        if !self.ropes.contains_key(&(compressed, back)) {
+            let mut table = self.scratch("rope", ROPE_DIM);
+            let frequencies = self.config.rope_frequencies(compressed);
+            ops::rope_table(self.rec, self.rows, frequencies, back, &mut table)?;
+            self.ropes.insert((compressed, back), table);
+        }
+        Ok(self.ropes[&(compressed, back)].view(0..self.rows.rows()))
+    }
+
+    /// The normalised input behind an entrance, and the projection that it came from.
+    fn enter(&mut self, entrance: &Entrance) -> Result<(Matrix<A>, Matrix<f32>)> {
+        let hc = &entrance.connection;
+        let (mut x, mut parts) = (self.scratch("input", hc.width()), self.scratch("parts", hc.parts()));
+        let update = self.pending.as_ref().map(|(result, gates)| (result, gates));
+        ops::hc_project(self.rec, hc, update, &mut self.streams, &mut parts)?;
+        ops::hc_collapse(self.rec, hc, &self.streams, &parts, &entrance.norm, &mut x)?;
+        Ok((x, parts))
+    }
+
+    fn sublayer(
+        &mut self,
+        entrance: &Entrance,
+        body: impl FnOnce(&mut Self, &Matrix<A>) -> Result<Matrix<A>>,
+    ) -> Result<()> {
+        let (x, parts) = self.enter(entrance)?;
+        let mut gates = self.scratch("gates", HC_GATES);
+        ops::hc_gates(self.rec, &entrance.connection, &parts, &mut gates)?;
+        self.pending = Some((body(self, &x)?, gates));
+        Ok(())
+    }
+
+    fn attend(
+        &mut self,
+        weights: &Attention,
+        x: &Matrix<A>,
+        mut cache: LayerParts<CacheRows>,
+    ) -> Result<Matrix<A>> {
+        let rope = self.rope(weights.compressor.is_some(), 0)?;
+        let low = self.project("low-rank query", x, &weights.query_down)?;
+        let mut normed = self.scratch("normed query", low.cols());
+        ops::rms_norm(self.rec, &low, &weights.query_norm, &mut normed)?;
+        let queries = self.project("queries", &normed, &weights.query_up)?;
+
+        let kv = self.project("kv", x, &weights.kv)?;
+        let mut fresh = CacheRows::scratch(self.rec, RowFormat::kv::<A>(), self.rows.rows());
+        ops::window_rows(self.rec, &kv, &weights.kv_norm, &rope, &mut fresh)?;
+
+        if let Some((compressor, cache)) = weights.compressor.as_ref().zip(cache.entries.as_mut()) {
+            self.compress(compressor, x, cache)?;
+        }
+        let picked = (weights.indexer.as_ref().zip(cache.index_keys.as_mut()))
+            .map(|(indexer, cache)| self.select(indexer, x, &normed, cache))
+            .transpose()?;
+
+        let entries = cache.entries.as_ref().map(|entries| Entries {
+            paged: Paged { table: self.table, pages: &entries.pages },
+            picked: picked.as_ref(),
+        });
+        let keys = Keys { fresh: &fresh, ring: &cache.window, entries, sinks: &weights.sinks };
+        let mut heads = self.scratch("heads", queries.cols());
+        let rotation = (&rope, self.config.rms_norm_eps);
+        ops::sparse_attention(self.rec, self.rows, &queries, keys, rotation, &mut heads)?;
+        ops::keep_rows(self.rec, self.rows, &fresh, &mut cache.window)?;
+
+        let low = self.project("low-rank output", &heads, &weights.out_down)?;
+        self.project("attention output", &low, &weights.out_up)
+    }
+
+    fn compress(
+        &mut self,
+        weights: &Compressor,
+        x: &Matrix<A>,
+        cache: &mut Compressed<CacheRows>,
+    ) -> Result<()> {
+        // An entry is rotated for the first position of the group that its row ends.
+        let rope = self.rope(true, weights.pooling.bias.rows() - 1)?;
+        let fresh = CacheRows::of_matrix(&self.project("compressor input", x, &weights.projection)?);
+        let projections = (&fresh, &cache.tail);
+        ops::compress(self.rec, self.rows, projections, &weights.pooling, &rope, &mut cache.pages)?;
+        ops::keep_rows(self.rec, self.rows, &fresh, &mut cache.tail)
+    }
+
+    /// The entries that each row attends to.
+    fn select(
+        &mut self,
+        weights: &Indexer,
+        x: &Matrix<A>,
+        normed_query: &Matrix<A>,
+        cache: &mut Compressed<CacheRows>,
+    ) -> Result<Matrix<i32>> {
+        let rope = self.rope(true, 0)?;
+        let mut heads = self.project("index queries", normed_query, &weights.query_up)?;
+        ops::index_query(self.rec, &rope, cache.pages.layout().format, &mut heads)?;
+        let head_weights = self.project("index head weights", x, &weights.head_weights)?;
+        self.compress(&weights.compressor, x, cache)?;
+
+        let queries = IndexQueries { heads: &heads, weights: &head_weights };
+        let keys = Paged { table: self.table, pages: &cache.pages };
+        let mut picked = self.scratch("picked entries", self.config.index_topk.min(keys.capacity()));
+        ops::indexer_select(self.rec, self.rows, queries, keys, &mut picked)?;
+        Ok(picked)
+    }
+
+    fn mix(&mut self, weights: &Mixture, x: &Matrix<A>, tokens: &Matrix<i32>) -> Result<Matrix<A>> {
+        let Config { num_experts_per_tok: chosen, routed_scaling_factor, .. } = *self.config;
+        let logits = self.project("router logits", x, &weights.router)?;
+        let mut routing =
+            Routing { ids: self.scratch("expert ids", chosen), shares: self.scratch("shares", chosen) };
+        ops::route(self.rec, tokens, &logits, &weights.choice, routed_scaling_factor, &mut routing)?;
+
+        let mut hidden = self.scratch("shared activations", weights.shared_up.outputs());
+        ops::swiglu(self.rec, x, &weights.shared_up, weights.experts.limit, &mut hidden)?;
+        let shared = self.project("shared output", &hidden, &weights.shared_down)?;
+
+        let mut out = self.scratch("mixture output", x.cols());
+        ops::routed_experts(self.rec, x, &routing, &weights.experts, Some(&shared), &mut out)?;
+        Ok(out)
+    }
+}

@@ -1,0 +1,203 @@
+//! The model's weights, and the names and shapes that a checkpoint has them under.
+//!
+//! Draft layers (`mtp.*`) are not loaded, and neither is NVFP4's `input_scale`, which only FP4
+//! activations need.
+
+use half::bf16;
+
+use super::loader::Loader;
+use super::{Checkpoint, Config};
+use crate::device::{Device, Matrix};
+use crate::error::Result;
+use crate::format::WeightFormat::{self, Bf16, Fp8};
+use crate::format::{HC_GATES, HEAD_DIM, INDEX_DIM, INDEX_RATIO, STREAMS, compressor_overlap};
+use crate::ops::{Choice, Experts, HyperConnection, Norm, Pooling, Weights};
+
+/// The gain of a random sublayer's last matrix. It keeps tokens distinct through all the layers,
+/// so that they spread evenly over the experts.
+const RANDOM_SUBLAYER_GAIN: f32 = 0.1;
+
+/// A model on a device.
+pub struct Model {
+    pub(super) config: Config,
+    pub(super) embedding: Matrix<bf16>,
+    pub(super) layers: Vec<Layer>,
+    pub(super) exit: Entrance,
+    pub(super) head: Weights,
+}
+
+/// How a sublayer, or the head, reads the streams.
+pub(super) struct Entrance {
+    pub connection: HyperConnection,
+    pub norm: Norm,
+}
+
+pub(super) struct Layer {
+    pub attention_entrance: Entrance,
+    pub attention: Attention,
+    pub mixture_entrance: Entrance,
+    pub mixture: Mixture,
+}
+
+pub(super) struct Attention {
+    pub query_down: Weights,
+    pub query_norm: Norm,
+    pub query_up: Weights,
+    pub kv: Weights,
+    pub kv_norm: Norm,
+    pub sinks: Matrix<f32>,
+    pub out_down: Weights,
+    pub out_up: Weights,
+    pub compressor: Option<Compressor>,
+    pub indexer: Option<Indexer>,
+}
+
+pub(super) struct Compressor {
+    /// Values on top of scores.
+    pub projection: Weights,
+    pub pooling: Pooling,
+}
+
+pub(super) struct Indexer {
+    pub compressor: Compressor,
+    pub query_up: Weights,
+    pub head_weights: Weights,
+}
+
+pub(super) struct Mixture {
+    pub router: Weights,
+    pub choice: Choice,
+    pub shared_up: Weights,
+    pub shared_down: Weights,
+    pub experts: Experts,
+}
+
+impl Model {
+    /// Loads a checkpoint, telling `progress` the size of each piece. On a dry device this checks
+    /// every tensor's name, type and shape without reading the weights.
+    pub fn load(device: &Device, checkpoint: &Checkpoint, progress: &dyn Fn(usize)) -> Result<Self> {
+        let mut loader = Loader::new(device, checkpoint, progress)?;
+        let config = checkpoint.config();
+        let table = [config.vocab_size, config.hidden_size];
+        let model = Self {
+            config: config.clone(),
+            embedding: loader.plain("embed.weight", &table, [-1.7, 1.7])?,
+            layers: (0..config.num_hidden_layers).map(|i| loader.layer(i)).collect::<Result<_>>()?,
+            exit: loader.entrance("hc_head", "norm", STREAMS)?,
+            head: loader.matrix("head".into(), Bf16, table, 2.0)?,
+        };
+        loader.finish()?;
+        Ok(model)
+    }
+}
+
+impl Loader<'_> {
+    fn matrix(&mut self, stem: String, format: WeightFormat, shape: [usize; 2], gain: f32) -> Result<Weights> {
+        self.weights(&[stem], format, [1, 1], shape, gain)
+    }
+
+    fn norm(&mut self, stem: &str, width: usize) -> Result<Norm> {
+        let gains = self.plain(&format!("{stem}.weight"), &[width], [0.8, 1.2])?;
+        Ok(Norm { gains, eps: self.config.rms_norm_eps })
+    }
+
+    fn entrance(&mut self, stem: &str, norm: &str, outputs: usize) -> Result<Entrance> {
+        let config = self.config;
+        let inputs = STREAMS * config.hidden_size;
+        let bound = (3.0 / inputs as f32).sqrt();
+        let scales = if outputs == STREAMS { 1 } else { 3 };
+        let connection = HyperConnection {
+            projection: self.plain(&format!("{stem}_fn"), &[outputs, inputs], [-bound, bound])?,
+            scale: self.plain(&format!("{stem}_scale"), &[scales], [0.3, 0.9])?,
+            base: self.plain(&format!("{stem}_base"), &[outputs], [-1.0, 1.0])?,
+            eps: config.rms_norm_eps,
+            hc_eps: config.hc_eps,
+            sinkhorn_rounds: config.hc_sinkhorn_iters,
+        };
+        Ok(Entrance { connection, norm: self.norm(norm, config.hidden_size)? })
+    }
+
+    fn layer(&mut self, index: usize) -> Result<Layer> {
+        let mut entrance = |part: &str| {
+            let (stem, norm) = (format!("layers.{index}.hc_{part}"), format!("layers.{index}.{part}_norm"));
+            self.entrance(&stem, &norm, STREAMS + HC_GATES)
+        };
+        Ok(Layer {
+            attention_entrance: entrance("attn")?,
+            mixture_entrance: entrance("ffn")?,
+            attention: self.attention(&format!("layers.{index}.attn"), self.config.compress_ratios[index])?,
+            mixture: self.mixture(&format!("layers.{index}.ffn"), index < self.config.num_hash_layers)?,
+        })
+    }
+
+    fn attention(&mut self, stem: &str, ratio: usize) -> Result<Attention> {
+        let Config { hidden_size: hidden, q_lora_rank: rank, o_groups: groups, .. } = *self.config;
+        let (heads, low) = (self.config.num_attention_heads, groups * self.config.o_lora_rank);
+        let name = |leaf: &str| format!("{stem}.{leaf}");
+        Ok(Attention {
+            query_down: self.matrix(name("wq_a"), Fp8, [rank, hidden], 1.0)?,
+            query_norm: self.norm(&name("q_norm"), rank)?,
+            query_up: self.matrix(name("wq_b"), Fp8, [heads * HEAD_DIM, rank], 1.0)?,
+            kv: self.matrix(name("wkv"), Fp8, [HEAD_DIM, hidden], 1.0)?,
+            kv_norm: self.norm(&name("kv_norm"), HEAD_DIM)?,
+            sinks: self.plain(&name("attn_sink"), &[heads], [-1.0, 4.0])?,
+            out_down: self.matrix(name("wo_a"), Fp8, [low, heads * HEAD_DIM / groups], 1.0)?,
+            out_up: self.matrix(name("wo_b"), Fp8, [hidden, low], RANDOM_SUBLAYER_GAIN)?,
+            compressor: (ratio > 0).then(|| self.compressor(stem, ratio, HEAD_DIM)).transpose()?,
+            indexer: (ratio == INDEX_RATIO).then(|| self.indexer(&name("indexer"))).transpose()?,
+        })
+    }
+
+    fn compressor(&mut self, owner: &str, ratio: usize, width: usize) -> Result<Compressor> {
+        let span = compressor_overlap(ratio) * width;
+        let name = |leaf: &str| format!("{owner}.compressor.{leaf}");
+        let shape = [span, self.config.hidden_size];
+        Ok(Compressor {
+            projection: self.weights(&["wkv", "wgate"].map(name), Bf16, [1, 1], shape, 1.0)?,
+            pooling: Pooling {
+                bias: self.plain(&name("ape"), &[ratio, span], [-1.0, 1.0])?,
+                norm: self.norm(&name("norm"), width)?,
+            },
+        })
+    }
+
+    fn indexer(&mut self, stem: &str) -> Result<Indexer> {
+        let Config { hidden_size, q_lora_rank, index_n_heads: heads, .. } = *self.config;
+        Ok(Indexer {
+            compressor: self.compressor(stem, INDEX_RATIO, INDEX_DIM)?,
+            query_up: self.matrix(format!("{stem}.wq_b"), Fp8, [heads * INDEX_DIM, q_lora_rank], 1.0)?,
+            head_weights: self.matrix(format!("{stem}.weights_proj"), Bf16, [heads, hidden_size], 1.0)?,
+        })
+    }
+
+    fn mixture(&mut self, stem: &str, hashed: bool) -> Result<Mixture> {
+        let (hidden, count) = (self.config.hidden_size, self.config.n_routed_experts);
+        let routed: Vec<_> = (0..count).map(|expert| format!("{stem}.experts.{expert}")).collect();
+        let (up, down) = self.experts(&routed, self.expert_format(&format!("{}.w1", routed[0])))?;
+        let (shared_up, shared_down) = self.experts(&[format!("{stem}.shared_experts")], Fp8)?;
+        Ok(Mixture {
+            router: self.matrix(format!("{stem}.gate"), Bf16, [count, hidden], 1.0)?,
+            choice: if hashed {
+                Choice::Hash(self.hash_table(&format!("{stem}.gate.tid2eid"))?)
+            } else {
+                Choice::Score(self.plain(&format!("{stem}.gate.bias"), &[count], [0.0, 0.0])?)
+            },
+            shared_up,
+            shared_down,
+            experts: Experts { up, down, limit: self.config.swiglu_limit },
+        })
+    }
+
+    /// The gate and up projections of some experts, and their down projections.
+    fn experts(&mut self, stems: &[String], format: WeightFormat) -> Result<(Weights, Weights)> {
+        let (hidden, inner) = (self.config.hidden_size, self.config.moe_intermediate_size);
+        let mut stack = |leaves: &[&str], shape, gain| {
+            let names: Vec<_> = (stems.iter())
+                .flat_map(|stem| leaves.iter().map(move |leaf| format!("{stem}.{leaf}")))
+                .collect();
+            self.weights(&names, format, [stems.len(), leaves.len()], shape, gain)
+        };
+        let up = stack(&["w1", "w3"], [inner, hidden], 1.0)?;
+        Ok((up, stack(&["w2"], [hidden, inner], RANDOM_SUBLAYER_GAIN)?))
+    }
+}

@@ -1,0 +1,70 @@
+//! The compressors: one entry for each group of tokens.
+
+use super::cache_rows::require_rounded;
+use super::recording::Launch;
+use super::{CacheRows, Norm, Recording};
+use crate::device::Matrix;
+use crate::error::Result;
+use crate::format::params::CompressParams;
+use crate::format::{
+    Activation, BlockLayout, PAGE_TOKENS, ROPE_DIM, Row, RowFormat, compressor_overlap,
+};
+use crate::reference;
+
+/// A compressor's weights, but for its projection.
+pub struct Pooling {
+    /// A row for each position in a group, so 4 or 128 of them.
+    pub bias: Matrix<f32>,
+    pub norm: Norm,
+}
+
+/// Records pooling every entry that a row completes, into that row's page.
+///
+/// `fresh` has each row's values and then its scores, and `tail` those of the positions before its
+/// run. `rope` is for the first position of the row's group.
+pub fn compress<A: Activation>(
+    rec: &mut Recording<A>,
+    rows: &Matrix<Row>,
+    (fresh, tail): (&CacheRows, &CacheRows),
+    pooling: &Pooling,
+    rope: &Matrix<f32>,
+    pages: &mut CacheRows,
+) -> Result<()> {
+    let (count, ratio, format) = (rows.rows(), pooling.bias.rows(), pages.layout().format);
+    let span = compressor_overlap(ratio) * format.width();
+    let mut node = rec.node("compress");
+    node.require([4, 128].contains(&ratio), || format!("the ratio is {ratio}, not 4 or 128"))?;
+    require_rounded(&node, format)?;
+    let rows = node.read("rows", rows, [count, 1])?;
+    let raw = RowFormat::Float32(2 * span);
+    let fresh = fresh.read_fresh(&mut node, raw, count)?;
+    let kept = BlockLayout { format: raw, rows: compressor_overlap(ratio) * ratio };
+    let tail = tail.read(&mut node, "tail", kept)?;
+    let bias = node.read("bias", &pooling.bias, [ratio, span])?;
+    let (norm, eps) = pooling.norm.declare(&mut node, format.width())?;
+    let rope = node.read("rope", rope, [count, ROPE_DIM])?;
+    let pages = pages.write(&mut node, "pages", BlockLayout { format, rows: PAGE_TOKENS / ratio })?;
+    node.finish(
+        Launch::new([count, 1], format.width() / 4)
+            .define("FORMAT", format_args!("{format:?}"))
+            .define("RATIO", ratio),
+        move |a| CompressParams {
+            rows: a.read(rows),
+            fresh: a.read(fresh.bytes),
+            tail: a.read(tail.bytes),
+            bias: a.read(bias),
+            norm: a.read(norm).cast(),
+            rope: a.read(rope),
+            pages: a.write(pages.bytes),
+            fresh_stride: fresh.stride,
+            tail_stride: tail.stride,
+            page_stride: pages.stride,
+            eps,
+        },
+        move |m| {
+            let pooling = reference::Pooling { ratio, bias: m.read(bias), norm: m.read(norm), eps };
+            let projections = (fresh.view(m), tail.view(m));
+            reference::compress(m.read(rows), projections, &pooling, m.read(rope), pages.view(m));
+        },
+    )
+}

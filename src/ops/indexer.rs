@@ -1,0 +1,149 @@
+//! The indexer, which picks the compressed entries that a query attends to.
+
+use super::cache_rows::require_rounded;
+use super::recording::Launch;
+use super::{Paged, Recording};
+use crate::device::Matrix;
+use crate::error::Result;
+use crate::format::params::{IndexQueryParams, IndexerScoresParams, IndexerTopkParams};
+use crate::format::{Activation, Family, INDEX_DIM, INDEX_RATIO, ROPE_DIM, Row, RowFormat};
+use crate::reference;
+
+/// The most scratch that scores take. More rows than fit are selected a slab at a time.
+const SCORE_BYTES: usize = 512 << 20;
+/// Selection packs a position into 23 bits.
+const MAX_SCORES: usize = 1 << 23;
+const WARPS: usize = 4;
+
+/// Each row's indexer heads, and how much each of them counts.
+#[derive(Clone, Copy)]
+pub struct IndexQueries<'a, A> {
+    pub heads: &'a Matrix<A>,
+    pub weights: &'a Matrix<f32>,
+}
+
+/// Records readying projected queries, in place, for keys of the given format.
+pub fn index_query<A: Activation>(
+    rec: &mut Recording<A>,
+    rope: &Matrix<f32>,
+    keys: RowFormat,
+    queries: &mut Matrix<A>,
+) -> Result<()> {
+    let (rows, heads) = (queries.rows(), queries.cols() / INDEX_DIM);
+    let spread = keys == RowFormat::KeyFp8;
+    let mut node = rec.node("index_query");
+    let rope = node.read("rope", rope, [rows, ROPE_DIM])?;
+    let queries = node.write("queries", queries, [rows, heads * INDEX_DIM])?;
+    node.finish(
+        Launch::new([(rows * heads).div_ceil(WARPS), 1], 32 * WARPS)
+            .define("HEADS", heads)
+            .define("HADAMARD", spread),
+        move |a| IndexQueryParams {
+            rope: a.read(rope),
+            queries: a.write(queries).cast(),
+            count: (rows * heads) as i32,
+        },
+        move |m| reference::index_query(m.read(rope), spread, heads, m.write(queries)),
+    )
+}
+
+/// Records the score of every key that each row can see, unless they number `skip_up_to` or fewer.
+pub fn indexer_scores<A: Activation>(
+    rec: &mut Recording<A>,
+    rows: &Matrix<Row>,
+    queries: IndexQueries<'_, A>,
+    keys: Paged<'_>,
+    skip_up_to: usize,
+    scores: &mut Matrix<f32>,
+) -> Result<()> {
+    let (count, heads, width) = (rows.rows(), queries.weights.cols(), keys.capacity());
+    let format = keys.pages.layout().format;
+    let resident_warps = 2 * WARPS * rec.multiprocessors();
+    let mut node = rec.node("indexer_scores");
+    node.require(format.width() == INDEX_DIM, || format!("{format:?} rows are not index keys"))?;
+    require_rounded(&node, format)?;
+    let rows = node.read("rows", rows, [count, 1])?;
+    let weights = node.read("weights", queries.weights, [count, heads])?;
+    let queries = node.read("heads", queries.heads, [count, heads * INDEX_DIM])?;
+    let keys = keys.read(&mut node, format, INDEX_RATIO)?;
+    let scores = node.write("scores", scores, [count, width])?;
+
+    let workers = (resident_warps / count).clamp(1, width / 32);
+    node.finish(
+        Launch::new([(count * workers).div_ceil(WARPS), 1], 32 * WARPS)
+            .define("FORMAT", format_args!("{format:?}"))
+            .define("HEADS", heads),
+        move |a| IndexerScoresParams {
+            rows: a.read(rows),
+            page_table: a.read(keys.table),
+            queries: a.read(queries).cast(),
+            head_weights: a.read(weights),
+            pages: a.read(keys.pages.bytes),
+            scores: a.write(scores),
+            page_stride: keys.pages.stride,
+            table_width: keys.width as i32,
+            score_width: width as i32,
+            count: count as i32,
+            workers: workers as i32,
+            skip_up_to: skip_up_to as i32,
+        },
+        move |m| {
+            let (rows, queries, weights) = (m.read(rows), m.read(queries), m.read(weights));
+            reference::indexer_scores(rows, queries, weights, keys.view(m), skip_up_to, m.write(scores));
+        },
+    )
+}
+
+/// Records the selection of each row's highest scores, as many as `picked` is wide.
+///
+/// Positions come out ascending, and a row that sees fewer keys is padded with -1. Of equal scores
+/// the lower position wins, and NaN ranks last.
+pub fn indexer_topk<A: Activation>(
+    rec: &mut Recording<A>,
+    rows: &Matrix<Row>,
+    scores: &Matrix<f32>,
+    picked: &mut Matrix<i32>,
+) -> Result<()> {
+    let (count, width, picks) = (rows.rows(), scores.cols(), picked.cols());
+    let threads = if rec.family() == Family::Decode { 1024 } else { 256 };
+    let mut node = rec.node("indexer_topk");
+    node.require(width <= MAX_SCORES, || format!("{width} scores a row are more than {MAX_SCORES}"))?;
+    let rows = node.read("rows", rows, [count, 1])?;
+    let scores = node.read("scores", scores, [count, width])?;
+    let picked = node.write("picked", picked, [count, picks])?;
+    node.finish(
+        Launch::new([count, 1], threads).define("PICKS", picks),
+        move |a| IndexerTopkParams {
+            rows: a.read(rows),
+            scores: a.read(scores),
+            picked: a.write(picked),
+            score_width: width as i32,
+        },
+        move |m| reference::indexer_topk(m.read(rows), m.read(scores), m.write(picked)),
+    )
+}
+
+/// Records [`indexer_scores`] and [`indexer_topk`], in bounded scratch at any context length.
+pub fn indexer_select<A: Activation>(
+    rec: &mut Recording<A>,
+    rows: &Matrix<Row>,
+    queries: IndexQueries<'_, A>,
+    keys: Paged<'_>,
+    picked: &mut Matrix<i32>,
+) -> Result<()> {
+    let (count, width) = (rows.rows(), keys.capacity());
+    let counts = [queries.heads.rows(), queries.weights.rows(), picked.rows()];
+    super::recording::require("indexer_select", count > 0 && counts == [count; 3], || {
+        format!("`heads`, `weights` and `picked` have {counts:?} rows but `rows` has {count}")
+    })?;
+    let slab = (SCORE_BYTES / (4 * width.max(1))).clamp(1, count);
+    let scratch = rec.scratch("index scores", slab, width);
+    for first in (0..count).step_by(slab) {
+        let own = first..count.min(first + slab);
+        let (rows, mut scores) = (rows.view(own.clone()), scratch.view(0..own.len()));
+        let (heads, weights) = (&queries.heads.view(own.clone()), &queries.weights.view(own.clone()));
+        indexer_scores(rec, &rows, IndexQueries { heads, weights }, keys, picked.cols(), &mut scores)?;
+        indexer_topk(rec, &rows, &scores, &mut picked.view(own))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,36 @@
+//! Each operation's function: its shape checks, its declared accesses and its launch geometry.
+//!
+//! An op appends nodes to a [`Recording`] and runs nothing. It reads its `&` operands and writes
+//! its `&mut` ones, and the order of streams follows from that alone. On a GPU a node launches the
+//! kernel of the same name in `cuda/`, whose header gives the contract; on the CPU it calls the
+//! function of that name in `reference`.
+//!
+//! Indices that lie on the device (slots, pages, tokens, picks) are trusted: the runner checks them
+//! on their way there.
+
+mod attention;
+mod cache_rows;
+mod compress;
+mod experts;
+mod hyper_connection;
+mod indexer;
+mod linear;
+mod random;
+mod recording;
+mod sample;
+mod tiling;
+mod tokens;
+mod weights;
+
+pub use attention::{Entries, Keys, sparse_attention};
+pub use cache_rows::{CacheRows, Paged, keep_rows, window_rows};
+pub use compress::{Pooling, compress};
+pub use experts::{Choice, Experts, Routing, route, routed_experts};
+pub use hyper_connection::{HyperConnection, hc_collapse, hc_gates, hc_project};
+pub use indexer::{IndexQueries, index_query, indexer_scores, indexer_select, indexer_topk};
+pub use linear::{Norm, linear, rms_norm, swiglu};
+pub use random::{Random, fill_random, fill_random_weights};
+pub use recording::Recording;
+pub use sample::sample;
+pub use tokens::{begin_step, embed, gather_draws, rope_table};
+pub use weights::Weights;

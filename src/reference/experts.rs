@@ -1,0 +1,107 @@
+//! Routing, and the routed experts.
+
+use rayon::prelude::*;
+
+use super::linear::{Epilogue, products};
+use super::vector::{best, store, widened};
+use crate::format::Activation;
+
+/// How a layer picks a token's experts.
+pub enum Choice<'a> {
+    /// A row of experts for each token id.
+    Hash(&'a [i32]),
+    /// The best affinities, after adding this bias.
+    Score(&'a [f32]),
+}
+
+pub fn route(
+    tokens: &[i32],
+    logits: &[f32],
+    choice: &Choice<'_>,
+    scaling: f32,
+    ids: &mut [i32],
+    shares: &mut [f32],
+) {
+    let (experts, chosen) = (logits.len() / tokens.len(), ids.len() / tokens.len());
+    let outputs = ids.chunks_mut(chosen).zip(shares.chunks_mut(chosen));
+    for ((&token, logits), (ids, shares)) in tokens.iter().zip(logits.chunks(experts)).zip(outputs) {
+        let Ok(token) = usize::try_from(token) else {
+            ids.fill(-1);
+            shares.fill(0.0);
+            continue;
+        };
+        let softplus = |x: f32| if x > 20.0 { x } else { x.exp().ln_1p() };
+        let affinities: Vec<f32> = logits.iter().map(|&logit| softplus(logit).sqrt()).collect();
+        match choice {
+            Choice::Hash(table) => ids.copy_from_slice(&table[token * chosen..][..chosen]),
+            Choice::Score(bias) => {
+                let scores: Vec<f32> = affinities.iter().zip(*bias).map(|(a, b)| a + b).collect();
+                ids.iter_mut().zip(best(&scores, chosen)).for_each(|(id, best)| *id = best as i32);
+            }
+        }
+        let total: f32 = ids.iter().map(|&id| affinities[id as usize]).sum();
+        for (share, &id) in shares.iter_mut().zip(&*ids) {
+            *share = scaling * affinities[id as usize] / (total + 1e-20);
+        }
+    }
+}
+
+pub fn expert_groups(ids: &[i32], experts: &mut [i32], members: &mut [i32]) {
+    let size = members.len() / experts.len();
+    let expert_of = |choice: &i32| ids[*choice as usize];
+    let mut choices: Vec<i32> = (0..ids.len() as i32).filter(|choice| expert_of(choice) >= 0).collect();
+    choices.sort_by_key(expert_of);
+    experts.fill(-1);
+    members.fill(-1);
+    let groups = choices.chunk_by(|a, b| expert_of(a) == expert_of(b)).flat_map(|all| all.chunks(size));
+    for (index, group) in groups.enumerate() {
+        experts[index] = expert_of(&group[0]);
+        members[index * size..][..group.len()].copy_from_slice(group);
+    }
+}
+
+/// `groups` are each group's expert and its members. `x` has a row for each token or for each
+/// choice; `shares` and `out` have one for each choice.
+pub fn expert_linear<'w, A: Activation>(
+    (experts, members): (&[i32], &[i32]),
+    x: &[A],
+    inputs: usize,
+    weights_of: impl Fn(usize) -> &'w [f32] + Sync,
+    epilogue: Epilogue,
+    shares: &[f32],
+    out: &mut [A],
+) {
+    let (outputs, choices_of_row) = (out.len() / shares.len(), shares.len() / (x.len() / inputs));
+    let groups = experts.par_iter().zip(members.par_chunks(members.len() / experts.len()));
+    let results: Vec<(usize, Vec<f32>)> = groups
+        .filter(|(expert, _)| **expert >= 0)
+        .flat_map_iter(|(&expert, members)| {
+            let choices: Vec<usize> = members.iter().map_while(|&m| m.try_into().ok()).collect();
+            let row = |choice: &usize| widened(&x[choice / choices_of_row * inputs..][..inputs]);
+            let tokens: Vec<_> = choices.iter().map(row).collect();
+            choices.into_iter().zip(products(&tokens, weights_of(expert as usize), inputs))
+        })
+        .collect();
+    for (choice, products) in results {
+        epilogue.apply(&products, shares[choice], &mut out[choice * outputs..][..outputs]);
+    }
+}
+
+pub fn expert_sum<A: Activation>(
+    ids: &[i32],
+    routed: &[A],
+    shared: Option<&[A]>,
+    width: usize,
+    out: &mut [A],
+) {
+    let chosen = routed.len() / out.len();
+    for (token, out) in out.chunks_mut(width).enumerate() {
+        let choices = (token * chosen..(token + 1) * chosen).filter(|&choice| ids[choice] >= 0);
+        let terms = choices.map(|choice| &routed[choice * width..]);
+        let mut sums = vec![0.0; width];
+        for term in terms.chain(shared.map(|shared| &shared[token * width..])) {
+            sums.iter_mut().zip(term).for_each(|(sum, value)| *sum += value.widen());
+        }
+        store(&sums, out);
+    }
+}

@@ -1,0 +1,27 @@
+//! Each operation in plain Rust: the CPU device, and the yardstick for the kernels.
+//!
+//! A function here has the name and the contract of its kernel in `cuda/`. Rows are computed one
+//! by one, each in a fixed order, so a row's bits depend neither on its batch nor on the threads.
+
+mod attention;
+mod cache_rows;
+mod compress;
+mod experts;
+mod hyper_connection;
+mod indexer;
+mod linear;
+mod random;
+mod sample;
+mod tokens;
+mod vector;
+
+pub use attention::{Entries, Keys, sparse_attention};
+pub use cache_rows::{CacheView, CacheViewMut, PageTable, keep_rows, window_rows};
+pub use compress::{Pooling, compress};
+pub use experts::{Choice, expert_groups, expert_linear, expert_sum, route};
+pub use hyper_connection::{Mixing, hc_collapse, hc_gates, hc_project};
+pub use indexer::{index_query, indexer_scores, indexer_topk};
+pub use linear::{Epilogue, linear, rms_norm};
+pub use random::{RandomKind, fill_random, random_bits};
+pub use sample::sample;
+pub use tokens::{begin_step, embed, gather_draws, rope_table};

@@ -1,0 +1,118 @@
+//! The arithmetic on single vectors that the operations share.
+//!
+//! The two hot loops are compiled for the widest SIMD that the CPU has. They spell out their order
+//! of addition and fuse nothing, so every CPU gets the same bits.
+
+use std::cmp::Ordering;
+
+use half::bf16;
+use pulp::Arch;
+
+use crate::format::{Activation, ROPE_DIM};
+
+const LANES: usize = 32;
+
+/// The dot product of `x` with each of the rows, whose length is a multiple of 32.
+pub fn dots(x: &[f32], rows: &[f32], out: &mut [f32]) {
+    Arch::new().dispatch(
+        #[inline(always)]
+        || {
+            for (row, out) in rows.chunks_exact(x.len()).zip(out) {
+                let mut sums = [0.0; LANES];
+                for (a, b) in x.as_chunks::<LANES>().0.iter().zip(row.as_chunks::<LANES>().0) {
+                    for lane in 0..LANES {
+                        sums[lane] += a[lane] * b[lane];
+                    }
+                }
+                let eight: [f32; 8] =
+                    std::array::from_fn(|i| (sums[i] + sums[i + 8]) + (sums[i + 16] + sums[i + 24]));
+                *out = eight.iter().sum();
+            }
+        },
+    );
+}
+
+/// The sum of the rows, each times its weight.
+pub fn weighted_sum(weights: &[f32], rows: &[f32], out: &mut [f32]) {
+    out.fill(0.0);
+    Arch::new().dispatch(
+        #[inline(always)]
+        || {
+            for (row, weight) in rows.chunks_exact(out.len()).zip(weights) {
+                out.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value);
+            }
+        },
+    );
+}
+
+pub fn widened<A: Activation>(values: &[A]) -> Vec<f32> {
+    values.iter().map(|value| value.widen()).collect()
+}
+
+pub fn store<A: Activation>(values: &[f32], out: &mut [A]) {
+    out.iter_mut().zip(values).for_each(|(out, &value)| *out = A::round(value));
+}
+
+pub fn sum_of_squares(values: &[f32]) -> f32 {
+    let mut sum = 0.0;
+    dots(values, values, std::slice::from_mut(&mut sum));
+    sum
+}
+
+pub fn inverse_rms(squares: f32, width: usize, eps: f32) -> f32 {
+    (squares / width as f32 + eps).sqrt().recip()
+}
+
+pub fn normalise(values: &mut [f32], gains: &[bf16], eps: f32) {
+    let scale = inverse_rms(sum_of_squares(values), values.len(), eps);
+    values.iter_mut().zip(gains).for_each(|(value, gain)| *value = *value * scale * gain.widen());
+}
+
+/// Rotates the last pairs of a head by `turns`, its (cos, sin) pairs; backwards if `direction` is -1.
+pub fn rotate(head: &mut [f32], turns: &[f32], direction: f32) {
+    let first = head.len() - ROPE_DIM;
+    for (pair, turn) in head[first..].chunks_exact_mut(2).zip(turns.chunks_exact(2)) {
+        let (a, b, cos, sin) = (pair[0], pair[1], turn[0], direction * turn[1]);
+        (pair[0], pair[1]) = (a * cos - b * sin, a * sin + b * cos);
+    }
+}
+
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + (-x).exp())
+}
+
+/// Turns logits into probabilities, of which `sink`, one more logit, takes its share.
+pub fn softmax(logits: &mut [f32], sink: f32) {
+    let peak = logits.iter().copied().fold(sink, f32::max);
+    logits.iter_mut().for_each(|logit| *logit = (*logit - peak).exp());
+    let total = logits.iter().sum::<f32>() + (sink - peak).exp();
+    logits.iter_mut().for_each(|odds| *odds /= total);
+}
+
+/// The indices of the `count` best values, best first. Of equal values the lower index comes
+/// first, and NaN comes after every number.
+pub fn best(values: &[f32], count: usize) -> Vec<usize> {
+    let before = |&a: &usize, &b: &usize| -> Ordering {
+        let (x, y) = (values[a], values[b]);
+        y.partial_cmp(&x).unwrap_or_else(|| x.is_nan().cmp(&y.is_nan())).then(a.cmp(&b))
+    };
+    let mut indices: Vec<usize> = (0..values.len()).collect();
+    if count < indices.len() {
+        indices.select_nth_unstable_by(count, before);
+        indices.truncate(count);
+    }
+    indices.sort_unstable_by(before);
+    indices
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_values_rank_by_index_and_nan_ranks_last() {
+        let values = [f32::NAN, -0.0, 2.0, 0.0, f32::NEG_INFINITY, 2.0, f32::NAN, f32::INFINITY];
+        assert_eq!(best(&values, 9), [7, 2, 5, 1, 3, 4, 0, 6]);
+        assert_eq!(best(&values, 2), [7, 2]);
+    }
+}
