@@ -1,0 +1,127 @@
+//! The flags that choose a model and how it runs, and the start-up that they describe.
+
+use clap::ValueEnum;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::source::Source;
+use crate::chat::Model;
+use crate::engine::{DeviceChoice, Engine, Options};
+use crate::error::Result;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Model")]
+pub struct Launch {
+    /// A checkpoint's folder, or its name on the Hugging Face hub [default: the built-in demo]
+    #[arg(long, visible_alias = "model", value_name = "PATH")]
+    model_path: Option<String>,
+    /// Where the weights come from; `dummy` makes random ones from config.json alone
+    #[arg(long, default_value = "auto", value_name = "FORMAT")]
+    load_format: LoadFormat,
+    /// Where the model runs; `auto` takes the GPU if one is usable
+    #[arg(long, default_value = "auto")]
+    device: Device,
+    /// The precision of activations; `float32` rounds nothing, and runs on the CPU only
+    #[arg(long, default_value = "auto")]
+    dtype: Dtype,
+    /// The format of cached index keys
+    #[arg(long, default_value = "bf16", value_name = "DTYPE")]
+    index_k_dtype: IndexKeys,
+    /// The most tokens in one request, prompt and reply together
+    #[arg(long, value_name = "TOKENS")]
+    context_length: Option<usize>,
+    /// The share of the device's memory for weights, scratch and caches together
+    #[arg(long, default_value_t = Options::default().mem_fraction, value_name = "SHARE")]
+    mem_fraction_static: f64,
+    /// The most tokens in the cache, over all requests
+    #[arg(long, value_name = "TOKENS")]
+    max_total_tokens: Option<usize>,
+    /// The most requests that run at once; others wait
+    #[arg(long, value_name = "COUNT")]
+    pub max_running_requests: Option<usize>,
+    /// The most prompt tokens in one step
+    #[arg(long, value_name = "TOKENS")]
+    chunked_prefill_size: Option<usize>,
+    /// Launch every kernel by itself instead of replaying graphs
+    #[arg(long)]
+    disable_cuda_graph: bool,
+    /// The largest decode batch that gets a graph
+    #[arg(long, visible_alias = "cuda-graph-max-bs", value_name = "COUNT")]
+    cuda_graph_max_bs_decode: Option<usize>,
+    /// Run all kernels on one stream
+    #[arg(long)]
+    disable_multi_stream: bool,
+    /// Start no kernel before the one ahead of it has ended
+    #[arg(long)]
+    disable_dependent_launch: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum LoadFormat {
+    Auto,
+    Safetensors,
+    Dummy,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Device {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Dtype {
+    Auto,
+    Bfloat16,
+    Float32,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum IndexKeys {
+    Bf16,
+    Fp8,
+}
+
+impl Launch {
+    /// Fetches, loads and warms up the model. That takes minutes for a real one.
+    pub fn start(&self) -> Result<Model> {
+        let dummy = self.load_format == LoadFormat::Dummy;
+        let Source { checkpoint, tokenizer } = match &self.model_path {
+            Some(path) => Source::find(path, dummy)?,
+            None => Source::demo(dummy)?,
+        };
+        let template = "loading weights [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} ({eta})";
+        let style = ProgressStyle::with_template(template).expect("the template is valid");
+        let bar = ProgressBar::no_length().with_style(style);
+        let engine = Engine::start(&checkpoint, &self.options(), &|done, total| {
+            bar.set_length(total);
+            bar.set_position(done);
+            if done == total {
+                bar.finish_and_clear();
+            }
+        })?;
+        let name = self.model_path.as_deref().unwrap_or("demo");
+        Ok(Model::new(name, engine, tokenizer, &checkpoint.config().eos_token_id))
+    }
+
+    fn options(&self) -> Options {
+        Options {
+            device: match self.device {
+                Device::Auto => DeviceChoice::Auto,
+                Device::Cpu => DeviceChoice::Cpu,
+                Device::Cuda => DeviceChoice::Cuda,
+            },
+            float32: self.dtype == Dtype::Float32,
+            fp8_index_keys: self.index_k_dtype == IndexKeys::Fp8,
+            context_length: self.context_length,
+            mem_fraction: self.mem_fraction_static,
+            max_total_tokens: self.max_total_tokens,
+            max_running_requests: self.max_running_requests,
+            chunked_prefill_size: self.chunked_prefill_size,
+            cuda_graph: !self.disable_cuda_graph,
+            cuda_graph_max_bs: self.cuda_graph_max_bs_decode,
+            multi_stream: !self.disable_multi_stream,
+            dependent_launch: !self.disable_dependent_launch,
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The command line.
+
+mod generate;
+mod hub;
+mod launch;
+mod serve;
+mod source;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand, ValueEnum};
+use tracing::Level;
+
+/// Runs DeepSeek-V4 models, and gives the same tokens under any load.
+#[derive(Parser)]
+#[command(name = "lockstream", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    /// The least severe messages to write to standard error
+    #[arg(long, global = true, default_value = "info", ignore_case = true, value_name = "LEVEL")]
+    log_level: LogLevel,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve a model over HTTP
+    Serve(serve::Args),
+    /// Answer one chat message in the terminal
+    Generate(generate::Args),
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum LogLevel {
+    Debug,
+    Info,
+    #[value(alias = "warn")]
+    Warning,
+    #[value(alias = "critical")]
+    Error,
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let level = match cli.log_level {
+        LogLevel::Debug => Level::DEBUG,
+        LogLevel::Info => Level::INFO,
+        LogLevel::Warning => Level::WARN,
+        LogLevel::Error => Level::ERROR,
+    };
+    tracing_subscriber::fmt()
+        .with_max_level(level)
+        .with_target(false)
+        .with_ansi(io::stderr().is_terminal())
+        .with_writer(io::stderr)
+        .log_internal_errors(false)
+        .init();
+    let outcome = match cli.command {
+        Command::Serve(args) => serve::run(args),
+        Command::Generate(args) => generate::run(args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// A command fails with the library's errors or the operating system's.
+type Outcome = Result<(), Box<dyn std::error::Error>>;

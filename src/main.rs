@@ -1,0 +1,5 @@
+//! The `lockstream` program.
+
+fn main() -> std::process::ExitCode {
+    lockstream::cli::main()
+}
