@@ -40,12 +40,23 @@ const CALL_UP_TO_ITS_VALUE: &str = "\n\n<｜DSML｜tool_calls>\n<｜DSML｜invok
 const END_OF_CALL: &str = "</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>";
 
 #[test]
-fn every_demo_case_encodes_to_its_recorded_prompt() {
-    let (model, seen) = script::model(Vec::new(), Then::Eos);
+fn every_demo_case_encodes_to_its_prompt_and_parses_to_its_message() {
+    // Without the calls' random ids, and whichever way their JSON is spelt.
+    let plain = |message: &Value| {
+        let mut message = message.clone();
+        for call in message["tool_calls"].as_array_mut().into_iter().flatten() {
+            let arguments = call["function"]["arguments"].as_str().unwrap();
+            *call = json!([call["function"]["name"], arguments.parse::<Value>().unwrap()]);
+        }
+        message
+    };
     for line in include_str!("../../demo/cases.jsonl").lines() {
-        let case: Value = serde_json::from_str(line).unwrap();
-        ask(&model, case["request"].clone()).unwrap();
+        let case: Value = line.parse().unwrap();
+        let output = serde_json::from_value(case["output_ids"].clone()).unwrap();
+        let (model, seen) = script::model(output, Then::Eos);
+        let reply = ask(&model, case["request"].clone()).unwrap();
         assert_eq!(json!(seen.lock().unwrap().prompt), case["prompt_ids"]);
+        assert_eq!(plain(&reply["choices"][0]["message"]), plain(&case["right_message"]));
     }
 }
 

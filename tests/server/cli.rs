@@ -1,0 +1,73 @@
+//! The command line.
+
+use std::net::TcpListener;
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::program::{CHAT, GREETING, Server, chat, demo_folder, lockstream};
+
+/// Standard output and standard error of a command that must succeed.
+pub fn output_of(command: &mut Command) -> (String, String) {
+    let output = command.args(["--log-level", "error"]).output().unwrap();
+    let errors = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{errors}");
+    (String::from_utf8(output.stdout).unwrap(), errors)
+}
+
+/// Asserts that a command fails with one line that has `words` in it.
+pub fn assert_fails(command: &mut Command, words: &str) {
+    let output = command.args(["--log-level", "error"]).output().unwrap();
+    let errors = String::from_utf8(output.stderr).unwrap();
+    assert_eq!((output.status.code(), errors.lines().count()), (Some(1), 1), "{errors}");
+    assert!(errors.starts_with("error: ") && errors.contains(words), "{errors}");
+}
+
+#[test]
+fn generate_prints_the_answer_apart_from_the_reasoning() {
+    let mut command = lockstream(&["generate", "Hello!", "--temperature", "0"]);
+    assert_eq!(output_of(&mut command), (format!("{GREETING}\n"), String::new()));
+
+    let mut command = lockstream(&["generate", "Hello!", "--top-k", "1", "--thinking"]);
+    let (answer, reasoning) = output_of(&mut command);
+    assert_eq!(answer, format!("{GREETING}\n"));
+    assert!(reasoning.starts_with("I ") && !reasoning.contains("</think>"), "{reasoning}");
+}
+
+#[test]
+fn a_server_follows_its_flags_and_ends_cleanly_on_sigterm() {
+    let mut server = Server::start(&[
+        "--model",
+        demo_folder().to_str().unwrap(),
+        "--served-model-name=mine",
+        "--context-length=512",
+        "--cuda-graph-max-bs=2",
+        r#"--default-chat-template-kwargs={"thinking": true}"#,
+    ]);
+    let listed = &server.get("/v1/models").1["data"][0];
+    assert_eq!((&listed["id"], &listed["max_model_len"]), (&json!("mine"), &json!(512)));
+    let reply = server.ask(CHAT, &chat("Hello!", json!({"model": "mine"})));
+    assert!(reply["usage"]["completion_tokens_details"]["reasoning_tokens"].as_u64() > Some(0));
+    assert!(server.signal("TERM").success());
+}
+
+#[test]
+fn a_failed_start_says_why_in_one_line() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::create_dir(folder.path().join("models")).unwrap();
+    let config = demo_folder().join("config.json");
+    for (flags, words) in [
+        (["--model-path", "./typo"], "`./typo` is not a folder: "),
+        (["--model-path", "typo"], "`typo` is not a folder: "),
+        (["--model-path", "models/typo"], "`models/typo` is not a folder: "),
+        (["--model-path", "models"], "config.json"),
+        (["--model-path", config.to_str().unwrap()], "is a file"),
+        (["--mem-fraction-static", "2"], "--mem-fraction-static is 2"),
+    ] {
+        assert_fails(lockstream(&["serve", "--port", "0"]).args(flags).current_dir(&folder), words);
+    }
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port().to_string();
+    let words = format!("cannot listen on 127.0.0.1:{port}");
+    assert_fails(&mut lockstream(&["serve", "--port", &port]), &words);
+}

@@ -1,0 +1,9 @@
+//! The `lockstream` program, run as its users run it, on the CPU.
+
+mod chat;
+mod cli;
+mod demo;
+mod errors;
+mod generate;
+mod hub;
+mod program;

@@ -1,0 +1,147 @@
+//! Starting the program, and talking to it as a server.
+
+use std::io::{BufRead, BufReader, Lines};
+use std::path::Path;
+use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use ureq::OrAnyStatus;
+
+pub const CHAT: &str = "/v1/chat/completions";
+pub const GREETING: &str =
+    "Hello! I am a tiny demo model. I can keep notes on where code lives, and call a few tools.";
+/// Long enough for a request that waits behind all the demo's cases on a busy machine.
+const PATIENCE: Duration = Duration::from_secs(600);
+
+pub fn demo_folder() -> &'static Path {
+    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/demo/model"))
+}
+
+/// The program on the CPU. With no proxy and no hub to ask, it cannot reach the network.
+pub fn lockstream(args: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_lockstream"));
+    command.args(args).args(["--device", "cpu"]).env_clear().env("HF_ENDPOINT", "no-hub:");
+    command
+}
+
+/// A chat of one message at temperature 0, with `fields` added or replacing its own.
+pub fn chat(text: &str, fields: Value) -> Value {
+    merged(json!({"messages": [{"role": "user", "content": text}], "temperature": 0}), fields)
+}
+
+pub fn merged(mut body: Value, fields: Value) -> Value {
+    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    body
+}
+
+/// A running `lockstream serve`. Dropping it ends the process.
+pub struct Server {
+    process: Child,
+    url: String,
+}
+
+impl Server {
+    /// The demo model with default flags, shared among the tests that run at the same time.
+    pub fn demo() -> Arc<Self> {
+        // Weak, because a static is never dropped, and the process would outlive the tests.
+        static SHARED: Mutex<Weak<Server>> = Mutex::new(Weak::new());
+        let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+        let server = shared.upgrade().unwrap_or_else(|| Arc::new(Self::start(&[])));
+        *shared = Arc::downgrade(&server);
+        server
+    }
+
+    pub fn start(flags: &[&str]) -> Self {
+        let server = Self::listening(lockstream(&["serve"]).args(flags));
+        server.wait_until_ready();
+        server
+    }
+
+    /// Returns as soon as the log gives the address.
+    pub fn listening(command: &mut Command) -> Self {
+        let mut process = command.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
+        let mut log = BufReader::new(process.stderr.take().unwrap()).lines();
+        let first = log.next().expect("the server logs its address").unwrap();
+        thread::spawn(move || forward(log));
+        let url = first.split_once("listening on ").expect(&first).1.to_owned();
+        Self { process, url }
+    }
+
+    pub fn wait_until_ready(&self) {
+        let deadline = Instant::now() + PATIENCE;
+        while self.get("/health").0 != 200 {
+            assert!(Instant::now() < deadline, "the server is still not ready");
+            thread::sleep(Duration::from_millis(20));
+        }
+    }
+
+    pub fn signal(&mut self, name: &str) -> ExitStatus {
+        let kill = format!("kill -{name} {}", self.process.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        self.process.wait().unwrap()
+    }
+
+    pub fn get(&self, path: &str) -> (u16, Value) {
+        status_and_json(self.request("GET", path).call())
+    }
+
+    pub fn post_bytes(&self, path: &str, body: &[u8]) -> (u16, Value) {
+        status_and_json(self.request("POST", path).send_bytes(body))
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> (u16, Value) {
+        self.post_bytes(path, body.to_string().as_bytes())
+    }
+
+    /// The reply to a request that must succeed.
+    pub fn ask(&self, path: &str, body: &Value) -> Value {
+        let (status, reply) = self.post(path, body);
+        assert_eq!(status, 200, "{reply}");
+        reply
+    }
+
+    /// The events of the same request, streamed. They must end in `[DONE]`, which is left out.
+    pub fn stream(&self, path: &str, body: &Value) -> Vec<Value> {
+        let body = merged(body.clone(), json!({"stream": true})).to_string();
+        let response = self.request("POST", path).send_string(&body).unwrap();
+        assert_eq!(response.content_type(), "text/event-stream");
+        let text = response.into_string().unwrap();
+        let mut data: Vec<_> =
+            text.lines().filter_map(|line| line.strip_prefix("data: ")).collect();
+        assert_eq!(data.pop(), Some("[DONE]"));
+        data.into_iter().map(|data| serde_json::from_str(data).unwrap()).collect()
+    }
+
+    /// Asserts that a request is refused with a 400 whose message has `words` in it.
+    pub fn assert_refuses(&self, path: &str, body: &Value, words: &str) {
+        let (status, reply) = self.post(path, body);
+        let message = reply["error"]["message"].as_str().unwrap_or_default();
+        assert!(status == 400 && message.contains(words), "{body} gave {status} {reply}");
+    }
+
+    fn request(&self, method: &str, path: &str) -> ureq::Request {
+        ureq::request(method, &format!("{}{path}", self.url)).timeout(PATIENCE)
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
+    }
+}
+
+/// Copies the server's log into the test's output, which is shown if the test fails.
+fn forward(log: Lines<BufReader<ChildStderr>>) {
+    log.map_while(Result::ok).for_each(|line| eprintln!("{line}"));
+}
+
+/// An empty body reads as null.
+fn status_and_json(response: Result<ureq::Response, ureq::Error>) -> (u16, Value) {
+    let response = response.or_any_status().unwrap();
+    let (status, text) = (response.status(), response.into_string().unwrap());
+    (status, if text.is_empty() { Value::Null } else { serde_json::from_str(&text).unwrap() })
+}
