@@ -11,6 +11,7 @@ KERNEL(embed, EmbedParams) {
   for (int channel = 8 * threadIdx.x; channel < WIDTH; channel += 8 * THREADS) {
     const auto values = token < 0 ? Pack<float, 8>{} : load<8>(p.table + token * WIDTH + channel);
 #pragma unroll
-    for (int s = 0; s < STREAMS; ++s) store(p.streams + (row * STREAMS + s) * WIDTH + channel, values);
+    for (int s = 0; s < STREAMS; ++s)
+      store(p.streams + (row * STREAMS + s) * WIDTH + channel, values);
   }
 }

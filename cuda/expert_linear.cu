@@ -3,8 +3,8 @@
 //   experts  i32  [groups]                 read; -1 for an unused group
 //   members  i32  [groups, BLOCK_TOKENS]   read; choices (token * CHOSEN + rank), then -1
 //   shares   f32  [choices]                read if GATED
-//   x        bf16 [rows, INPUTS]           read; a row for each token if GATED, else for each choice
-//   out      bf16 [choices, OUTPUTS]       written for every member
+//   x        bf16 [rows, INPUTS]           read; a row for each token if GATED, else for each
+//   choice out      bf16 [choices, OUTPUTS]       written for every member
 //
 // If GATED the result is the choice's share times the clamped SwiGLU.
 
@@ -18,9 +18,10 @@ KERNEL(expert_linear, ExpertLinearParams) {
 
   Product product(p.weights, expert, blockIdx.x * BLOCK_OUTPUTS);
   product.run(
+      p.x,
       [&](int member) {
         const int choice = members[member];
-        return choice < 0 ? nullptr : p.x + i64(GATED ? choice / CHOSEN : choice) * INPUTS;
+        return GATED && choice >= 0 ? choice / CHOSEN : choice;
       },
       [&](int member, int output, const Outputs& values, const Outputs& up) {
         const int choice = members[member];

@@ -86,7 +86,8 @@ KERNEL(hc_project, HcProjectParams) {
         write_back(x[half], p.update + token * WIDTH + channel, p.gates + token * HC_GATES);
 #pragma unroll
         for (int s = 0; s < STREAMS; ++s) {
-          *reinterpret_cast<Pairs*>(p.streams + (token * STREAMS + s) * WIDTH + channel) = x[half][s];
+          *reinterpret_cast<Pairs*>(p.streams + (token * STREAMS + s) * WIDTH + channel) =
+              x[half][s];
         }
       }
       float squares = 0.f;

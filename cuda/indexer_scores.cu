@@ -8,7 +8,7 @@
 //                                                    number `skip_up_to` or fewer
 //
 // A warp keeps one row's queries in registers and streams keys past them, straight from global
-// memory, 32 at a time. A row's `workers` warps take turns, and a score does not depend on whose
+// memory, 4 KB at a time. A row's `workers` warps take turns, and a score does not depend on whose
 // turn it was. Neighbouring warps hold neighbouring rows, so in prefill they share keys through L1.
 
 #include "cache_rows.cuh"
@@ -18,39 +18,39 @@ using Format = FORMAT;
 
 constexpr bool QUANTISED = Format::SCALES > 0;
 constexpr int PAGE_ROWS = PAGE_TOKENS / INDEX_RATIO;
-constexpr int TURN = 32;
+constexpr int TURN = 4096 / Format::DATA;
 constexpr int HEAD_TILES = smaller(ceil_div(HEADS, 8), 8);
 // A lane holds CHUNKS runs of RUN adjacent values of a key, 16 bytes each.
 constexpr int CHUNKS = Format::DATA / 64, RUN = INDEX_DIM / 4 / CHUNKS;
 
+// A lane's share of keys g, g + 8, ... of a turn. Rows past the last visible key are loaded too:
+// they lie in the same page, and reach only their own scores, which are not stored.
 struct Keys {
   Pack<u32, 4> chunks[TURN / 8][CHUNKS];
-  float scale;  // Of the key whose score this lane stores.
+  float scale = 1.f;  // Of the key whose score this lane stores.
+
+  __device__ void load_chunks(RowBytes<const u8> first, int tile, int chunk) {
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+#pragma unroll
+    for (int i = 2 * tile; i < 2 * tile + 2; ++i) {
+      const u8* key = first.data + (8 * i + g) * Format::DATA;
+      chunks[i][chunk] = load_pack<u32, 4>(key + 64 * chunk + 16 * t);
+    }
+  }
+
+  __device__ static int scored_key() { return threadIdx.x % 4 * 8 + threadIdx.x % 32 / 4; }
+
+  __device__ void load_scale(RowBytes<const u8> first) {
+    if (QUANTISED) scale = reinterpret_cast<const float*>(first.scales)[scored_key()];
+  }
 };
 
-// Rows past the last visible key are loaded too: they lie in the same page, and reach only their
-// own scores, which are not stored.
-__device__ inline Keys load_keys(const u8* page, int first) {
-  const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  Keys keys;
-#pragma unroll
-  for (int i = 0; i < TURN / 8 * CHUNKS; ++i) {
-    const u8* data = row_in<Format, PAGE_ROWS>(page, first + i / CHUNKS * 8 + g).data;
-    keys.chunks[i / CHUNKS][i % CHUNKS] = load_pack<u32, 4>(data + i % CHUNKS * 64 + 16 * t);
+__device__ inline auto widen(const Pack<u32, 4>& chunk) {
+  if constexpr (QUANTISED) {
+    return widen_e4m3(chunk, power_pair(127 + E4M3_SHORTFALL));
+  } else {
+    return chunk;
   }
-  const u8* scale = row_in<Format, PAGE_ROWS>(page, first + 8 * t + g).scales;
-  keys.scale = QUANTISED ? *reinterpret_cast<const float*>(scale) : 1.f;
-  return keys;
-}
-
-__device__ inline Pack<u32, RUN / 2> widen(const Pack<u32, 4>& chunk) {
-  return [](const auto& words) {
-    if constexpr (QUANTISED) {
-      return widen_e4m3(words, power_pair(127 + E4M3_SHORTFALL));
-    } else {
-      return words;
-    }
-  }(chunk);
 }
 
 struct Heads {
@@ -67,7 +67,8 @@ __device__ inline Heads load_heads(const bf16* queries, const float* weights, in
 #pragma unroll
     for (int c = 0; c < CHUNKS; ++c) {
       if (tile + g >= HEADS) continue;
-      heads.queries[n][c] = load_pack<u32, RUN / 2>(queries + (tile + g) * INDEX_DIM + (4 * c + t) * RUN);
+      heads.queries[n][c] =
+          load_pack<u32, RUN / 2>(queries + (tile + g) * INDEX_DIM + (4 * c + t) * RUN);
     }
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -77,8 +78,9 @@ __device__ inline Heads load_heads(const bf16* queries, const float* weights, in
   return heads;
 }
 
-// Lane (g, t) gets the score of key 8t + g.
-__device__ inline float score(const Keys& keys, const Heads& heads) {
+// The score of this lane's key. If there is `more`, each chunk is replaced by the `next` turn's as
+// soon as it is spent, so loads are always in flight and need no registers of their own.
+__device__ inline float score(Keys& keys, const Heads& heads, bool more, RowBytes<const u8> next) {
   float mine = 0.f;
 #pragma unroll
   for (int m = 0; m < TURN / 16; ++m) {
@@ -92,6 +94,7 @@ __device__ inline float score(const Keys& keys, const Heads& heads) {
         const auto& query = heads.queries[n][c];
         mma(sums[n], top[k], bottom[k], top[k + 1], bottom[k + 1], query[k], query[k + 1]);
       }
+      if (more) keys.load_chunks(next, m, c);
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -104,7 +107,9 @@ __device__ inline float score(const Keys& keys, const Heads& heads) {
       if (threadIdx.x % 4 == 2 * m + half) mine = sum;
     }
   }
-  return mine * keys.scale * rsqrtf(INDEX_DIM * HEADS);
+  mine = mine * keys.scale * rsqrtf(INDEX_DIM * HEADS);
+  if (more) keys.load_scale(next);
+  return mine;
 }
 
 KERNEL(indexer_scores, IndexerScoresParams) {
@@ -118,24 +123,27 @@ KERNEL(indexer_scores, IndexerScoresParams) {
   const int* table = p.page_table + i64(row.slot) * p.table_width;
   const auto page_of = [&](int key) { return table[min(key, visible - 1) / PAGE_ROWS]; };
   const auto keys_at = [&](int page, int key) {
-    return load_keys(p.pages + page * p.page_stride, key % PAGE_ROWS);
+    return row_in<Format, PAGE_ROWS>(p.pages + page * p.page_stride, key % PAGE_ROWS);
   };
   float* scores = p.scores + index * p.score_width;
 
   // Registers hold 64 heads; more take another pass, which adds to the scores of the first.
   for (int head = 0; head < HEADS; head += 8 * HEAD_TILES) {
     int first = worker * TURN;
-    Keys keys = keys_at(page_of(first), first);
+    const auto start = keys_at(page_of(first), first);
+    Keys keys;
+#pragma unroll
+    for (int i = 0; i < TURN / 16 * CHUNKS; ++i) keys.load_chunks(start, i / CHUNKS, i % CHUNKS);
+    keys.load_scale(start);
     int next_page = page_of(first + stride);
     const Heads heads =
         load_heads(p.queries + index * HEADS * INDEX_DIM, p.head_weights + index * HEADS, head);
     for (; first < visible; first += stride) {
-      const Keys now = keys;
-      if (first + stride < visible) keys = keys_at(next_page, first + stride);
+      const auto next = keys_at(next_page, first + stride);
       next_page = page_of(first + 2 * stride);
-      const float mine = score(now, heads);
-      const int key = first + threadIdx.x % 4 * 8 + threadIdx.x % 32 / 4;
-      if (key < visible) scores[key] = head == 0 ? mine : scores[key] + mine;
+      const float mine = score(keys, heads, first + stride < visible, next);
+      const int key = first + Keys::scored_key();
+      if (key < min(visible, first + TURN)) scores[key] = head == 0 ? mine : scores[key] + mine;
     }
   }
 }

@@ -16,10 +16,7 @@ KERNEL(linear, LinearParams) {
 
   const int present = p.count - first_token, group = first_output / (OUTPUTS / GROUPS);
   product.run(
-      [&](int token) {
-        return token < present ? p.x + (i64(first_token + token) * GROUPS + group) * INPUTS
-                               : nullptr;
-      },
+      p.x, [&](int token) { return token < present ? (first_token + token) * GROUPS + group : -1; },
       [&](int token, int output, const Outputs& values, const Outputs& up) {
         if (token >= present) return;
         store_outputs(static_cast<OUTPUT*>(p.out) + i64(first_token + token) * OUTPUTS, output,

@@ -12,8 +12,8 @@
 // splits are then added in order. So SPLITS alone shapes a result's bits, and the rest of the
 // tiling is free to follow the batch.
 //
-// Weights are the 16-row operand of the mma, so that a lone token wastes only 8 columns. Rows are
-// shuffled on their way into shared memory so that each lane ends with adjacent outputs.
+// Weights are the 16-row operand of the mma, so that a lone token wastes only 8 columns. Which
+// row stands where in that operand is free, so each lane is given adjacent outputs to store.
 #pragma once
 
 #include "weight_formats.cuh"
@@ -22,40 +22,49 @@ using Format = FORMAT;
 
 constexpr int SLAB = 64;
 constexpr int HALVES = GATED ? 2 : 1;
-constexpr int WARP_ROWS = 16 * WEIGHT_TILES;
-constexpr int BLOCK_ROWS = WARP_ROWS * WEIGHT_WARPS;
-constexpr int BLOCK_OUTPUTS = BLOCK_ROWS / HALVES;
 constexpr int BLOCK_TOKENS = 8 * TOKEN_TILES * TOKEN_WARPS;
 constexpr int LANE_OUTPUTS = 2 * WEIGHT_TILES / HALVES;
+constexpr int BLOCK_OUTPUTS = 8 * LANE_OUTPUTS * WEIGHT_WARPS;
 constexpr int ROUNDS = INPUTS / DEPTH;
 
 constexpr int ROW_BYTES = INPUTS * Format::BITS / 8;
-constexpr int ROW_SCALES = Format::ROW_SCALE_RUN ? INPUTS / Format::ROW_SCALE_RUN : 0;
+constexpr int BLOCK_SCALES = Format::BLOCK_SCALES ? INPUTS / 128 : 1;
+constexpr int ROW_SCALES = INPUTS / SLAB * Format::SLAB_SCALES;
 constexpr int STAGE_SCALES = ROW_SCALES / ROUNDS;
+constexpr int SCALE_UNITS = STAGE_SCALES > 16 ? STAGE_SCALES / 16 : 1;  // Copies for a row.
+constexpr int SCALE_UNIT = STAGE_SCALES ? STAGE_SCALES / SCALE_UNITS : 4;
 
 static_assert(WARPS == WEIGHT_WARPS * TOKEN_WARPS * SPLITS);
 static_assert(INPUTS % DEPTH == 0 && DEPTH % (SLAB * SPLITS) == 0 && STAGES >= 2);
 static_assert(STAGE_SCALES % 4 == 0, "cp.async moves at least four bytes");
 
-// ROWS rows of a stage. Their 16-byte chunks are permuted so that the lanes that read one slab of
-// neighbouring rows meet no bank twice.
-template <int ROWS, int BITS>
+// ROWS rows of a stage, of which a lane reads RUN adjacent ones. The 16-byte chunks are permuted so
+// that neighbouring lanes, reading one slab of their rows, meet no bank twice.
+template <int ROWS, int RUN, int BITS>
 struct StageRows {
-  static constexpr int PITCH = DEPTH * BITS / 8;
+  static constexpr u32 PITCH = DEPTH * BITS / 8;
   static constexpr int CHUNKS = PITCH / 16;
-  u8 bytes[ROWS][PITCH];
+  u8 bytes[ROWS / RUN][RUN * PITCH];
 
-  __device__ u8* at(int row, int byte) {
-    constexpr int LINE = smaller(PITCH, 128), SLAB_BYTES = SLAB * BITS / 8;
-    const int twist = BITS == 16 ? row % 2 * 16 : row * LINE / 128 * SLAB_BYTES % LINE;
-    return &bytes[row][byte ^ twist];
+  __device__ u8* at(u32 row, u32 byte) {
+    constexpr u32 LINE = smaller(RUN * PITCH, 128), SLAB_BYTES = SLAB * BITS / 8;
+    const u32 run = row / RUN;
+    const u32 twist = BITS == 16 ? run % 2 * 16 : run * LINE / 128 * SLAB_BYTES % LINE;
+    return &bytes[run][(row % RUN * PITCH + byte) ^ twist];
   }
 };
 
-struct Stage {
-  StageRows<BLOCK_TOKENS, 16> tokens;
-  StageRows<BLOCK_ROWS, Format::BITS> weights;
-  u8 scales[BLOCK_ROWS][STAGE_SCALES ? STAGE_SCALES : 4];
+struct alignas(128) Stage {
+  using Tokens = StageRows<BLOCK_TOKENS, 1, 16>;
+  using Weights = StageRows<BLOCK_OUTPUTS, LANE_OUTPUTS, Format::BITS>;
+  Tokens tokens;
+  Weights weights[HALVES];
+  // Each lane's rows, and a unit of padding that sets the next lane's on other banks.
+  u8 scales[HALVES][8 * WEIGHT_WARPS][LANE_OUTPUTS * STAGE_SCALES + SCALE_UNIT];
+
+  __device__ u8* scales_of(int half, u32 row) {
+    return scales[half][row / LANE_OUTPUTS] + row % LANE_OUTPUTS * STAGE_SCALES;
+  }
 };
 
 using Sums = float[WEIGHT_TILES][TOKEN_TILES][4];
@@ -66,17 +75,21 @@ struct ProductMemory {
     // Later splits leave their sums here, once the stages are drained.
     float handed[SPLITS > 1 ? SPLITS - 1 : 1][SPLITS > 1 ? sizeof(Sums) / 4 : 1][THREADS / SPLITS];
   };
-  u8 block_scales[WEIGHT_WARPS][HALVES][INPUTS / 128];
+  u8 block_scales[WEIGHT_WARPS][HALVES][BLOCK_SCALES];
 };
 
-// Calls `visit(i, row, column)` for this thread's share of ROWS x COLUMNS items; i counts its calls.
+// Calls `visit(i, row, column)` for this thread's share of ROWS x COLUMNS items. A thread's rows
+// lie a constant apart, so their addresses need one register between them; i counts them.
 template <int ROWS, int COLUMNS, class Visit>
 __device__ inline void for_each_item(Visit visit) {
+  constexpr int ACROSS = smaller(COLUMNS & -COLUMNS, THREADS), DOWN = THREADS / ACROSS;
 #pragma unroll
-  for (int i = 0; i < ceil_div(ROWS * COLUMNS, THREADS); ++i) {
-    const u32 item = threadIdx.x + i * THREADS;
-    if (ROWS * COLUMNS % THREADS == 0 || item < ROWS * COLUMNS) {
-      visit(i, item / COLUMNS, item % COLUMNS);
+  for (int i = 0; i < ceil_div(ROWS, DOWN); ++i) {
+    const u32 row = threadIdx.x / ACROSS + i * DOWN;
+    if (ROWS % DOWN != 0 && row >= ROWS) continue;
+#pragma unroll
+    for (int column = 0; column < COLUMNS; column += ACROSS) {
+      visit(i, row, threadIdx.x % ACROSS + column);
     }
   }
 }
@@ -85,10 +98,10 @@ class Product {
  public:
   // Starts fetching outputs `first_output` onwards of one matrix of a stack. Reads only weights.
   __device__ Product(const PackedWeights& weights, int matrix, int first_output)
-      : memory_(shared_memory<ProductMemory>()),
-        values_(weights.values + i64(matrix) * HALVES * OUTPUTS * ROW_BYTES),
-        scales_(weights.scales + i64(matrix) * HALVES * OUTPUTS * ROW_SCALES),
-        first_output_(first_output) {
+      : memory_(shared_memory<ProductMemory>()), first_output_(first_output) {
+    const i64 first_row = i64(matrix) * HALVES * OUTPUTS + first_output;
+    values_ = weights.values + first_row * ROW_BYTES;
+    scales_ = weights.scales + first_row * ROW_SCALES;
 #pragma unroll
     for (int round = 0; round < smaller(STAGES - 1, ROUNDS); ++round) {
       fetch_weights(memory_.stages[round], round);
@@ -99,28 +112,30 @@ class Product {
       if (Format::FACTORS) factors_[half] *= load_weight(weights.factors + matrix * HALVES + half);
     }
     if constexpr (Format::BLOCK_SCALES) {
-      for_each_item<WEIGHT_WARPS * HALVES, INPUTS / 128>([&](int, int part, int column) {
-        const int warp = part / HALVES, half = part % HALVES;
-        const int row = matrix_row(warp * WARP_ROWS + half * 8);
+      for (int i = threadIdx.x; i < WEIGHT_WARPS * HALVES * BLOCK_SCALES; i += THREADS) {
+        const int column = i % BLOCK_SCALES, half = i / BLOCK_SCALES % HALVES;
+        const int warp = i / BLOCK_SCALES / HALVES;
+        const int row = half * OUTPUTS + min(first_output + 8 * LANE_OUTPUTS * warp, OUTPUTS - 1);
         memory_.block_scales[warp][half][column] =
-            load_weight(weights.scales + row / 128 * (INPUTS / 128) + column);
-      });
+            load_weight(weights.scales + row / 128 * BLOCK_SCALES + column);
+      }
     }
   }
 
-  // `input_of(token)` gives the inputs of each of the block's tokens, or null for one that is
-  // absent. `emit(token, output, values, up)` gets LANE_OUTPUTS adjacent results, also of absent
-  // tokens and past the last output; if GATED, `values` is the gate and `up` the other half.
-  template <class InputOf, class Emit>
-  __device__ void run(InputOf input_of, Emit emit) {
-    const bf16* inputs[ceil_div(BLOCK_TOKENS * TOKEN_CHUNKS, THREADS)];
+  // `row_of(token)` gives the row of `x` for each of the block's tokens, or a negative number for
+  // one that is absent. `emit(token, output, values, up)` gets LANE_OUTPUTS adjacent results, also
+  // of absent tokens and past the last output; if GATED, `values` is the gate and `up` the rest.
+  template <class RowOf, class Emit>
+  __device__ void run(const bf16* x, RowOf row_of, Emit emit) {
+    int rows[ceil_div(BLOCK_TOKENS * TOKEN_CHUNKS, THREADS)];
     for_each_item<BLOCK_TOKENS, TOKEN_CHUNKS>(
-        [&](int i, int token, int) { inputs[i] = input_of(token); });
+        [&](int i, int token, int) { rows[i] = row_of(token); });
     // An absent token's column keeps whatever was there, which reaches no other column.
     const auto fetch_tokens = [&](Stage& stage, int round) {
       for_each_item<BLOCK_TOKENS, TOKEN_CHUNKS>([&](int i, int token, int chunk) {
-        if (!inputs[i]) return;
-        copy_async<16>(stage.tokens.at(token, 16 * chunk), inputs[i] + round * DEPTH + 8 * chunk);
+        if (rows[i] < 0) return;
+        copy_async<16>(stage.tokens.at(token, 16 * chunk),
+                       x + round * DEPTH + 8 * chunk + i64(rows[i]) * INPUTS);
       });
     };
 #pragma unroll
@@ -151,56 +166,63 @@ class Product {
   }
 
  private:
-  static constexpr int TOKEN_CHUNKS = decltype(Stage::tokens)::CHUNKS;
+  static constexpr int TOKEN_CHUNKS = Stage::Tokens::CHUNKS;
 
   __device__ static int weight_warp() { return threadIdx.x / 32 % WEIGHT_WARPS; }
   __device__ static int token_warp() { return threadIdx.x / 32 / WEIGHT_WARPS % TOKEN_WARPS; }
   __device__ static int split() { return SPLITS == 1 ? 0 : threadIdx.x / (THREADS / SPLITS); }
 
-  // The matrix row that belongs in a row of the stage. Rows past the end repeat the last.
-  __device__ int matrix_row(u32 row) const {
-    const int warp = row / WARP_ROWS, tile = row % WARP_ROWS / 16, half = row / 8 % 2, g = row % 8;
-    int output = first_output_ + (warp * 8 + g) * LANE_OUTPUTS + (GATED ? tile : 2 * tile + half);
-    if (OUTPUTS % BLOCK_OUTPUTS) output = min(output, OUTPUTS - 1);
-    return GATED ? half * OUTPUTS + output : output;
+  // The first of this lane's outputs, counted within the block.
+  __device__ static int lane_output() {
+    return (weight_warp() * 8 + threadIdx.x % 32 / 4) * LANE_OUTPUTS;
   }
 
+  // Like an absent token, a row past the last output is not fetched and reaches no other.
   __device__ void fetch_weights(Stage& stage, int round) const {
-    using Rows = decltype(stage.weights);
-    for_each_item<BLOCK_ROWS, Rows::CHUNKS>([&](int, int row, int chunk) {
-      copy_async<16>(stage.weights.at(row, 16 * chunk),
-                     values_ + i64(matrix_row(row)) * ROW_BYTES + round * Rows::PITCH + 16 * chunk);
-    });
-    if constexpr (STAGE_SCALES > 0) {
-      constexpr int UNIT = smaller(STAGE_SCALES, 16);
-      for_each_item<BLOCK_ROWS, STAGE_SCALES / UNIT>([&](int, int row, int unit) {
-        const u8* from = scales_ + i64(matrix_row(row)) * ROW_SCALES + round * STAGE_SCALES;
-        copy_async<UNIT>(&stage.scales[row][UNIT * unit], from + UNIT * unit);
+    const auto exists = [&](int row) {
+      return OUTPUTS % BLOCK_OUTPUTS == 0 || first_output_ + row < OUTPUTS;
+    };
+#pragma unroll
+    for (int half = 0; half < HALVES; ++half) {
+      const u8* values = values_ + i64(half) * OUTPUTS * ROW_BYTES + round * Stage::Weights::PITCH;
+      for_each_item<BLOCK_OUTPUTS, Stage::Weights::CHUNKS>([&](int, int row, int chunk) {
+        if (!exists(row)) return;
+        copy_async<16>(stage.weights[half].at(row, 16 * chunk),
+                       values + i64(row) * ROW_BYTES + 16 * chunk);
       });
+      if constexpr (STAGE_SCALES > 0) {
+        const u8* scales = scales_ + i64(half) * OUTPUTS * ROW_SCALES + round * STAGE_SCALES;
+        for_each_item<BLOCK_OUTPUTS, SCALE_UNITS>([&](int, int row, int unit) {
+          if (!exists(row)) return;
+          copy_async<SCALE_UNIT>(stage.scales_of(half, row) + SCALE_UNIT * unit,
+                                 scales + i64(row) * ROW_SCALES + SCALE_UNIT * unit);
+        });
+      }
     }
   }
 
   __device__ void add_slab(Sums& sums, Stage& stage, int round, int slab) const {
     constexpr int WORDS = Format::BITS / 4;  // Of eight values.
-    const int g = threadIdx.x % 32 / 4, input = slab * SLAB + threadIdx.x % 4 * 16;
+    const u32 g = threadIdx.x % 32 / 4, input = slab * SLAB + threadIdx.x % 4 * 16;
 
     Pack<Pack<u32, WORDS>, 2> raw[WEIGHT_TILES][2];
     u32 multipliers[WEIGHT_TILES][2];
 #pragma unroll
     for (int i = 0; i < 2 * WEIGHT_TILES; ++i) {
-      const int row = weight_warp() * WARP_ROWS + 8 * i + g, byte = input * Format::BITS / 8;
+      const int half = i % HALVES, row = lane_output() + i / HALVES;
+      const u32 byte = input * Format::BITS / 8;
       auto& mine = raw[i / 2][i % 2];
-      if constexpr (WORDS == 4) {
-        mine[0] = load_pack<u32, 4>(stage.weights.at(row, byte));
-        mine[1] = load_pack<u32, 4>(stage.weights.at(row, byte + 16));
+      if constexpr (WORDS == 4) {  // Two chunks, which the twist may swap.
+        mine[0] = load_pack<u32, WORDS>(stage.weights[half].at(row, byte));
+        mine[1] = load_pack<u32, WORDS>(stage.weights[half].at(row, byte + 16));
       } else {
-        mine = load_pack<Pack<u32, WORDS>, 2>(stage.weights.at(row, byte));
+        mine = load_pack<Pack<u32, WORDS>, 2>(stage.weights[half].at(row, byte));
       }
       u32 scale = 0;
       if constexpr (Format::BLOCK_SCALES) {
-        scale = memory_.block_scales[weight_warp()][i % HALVES][(round * DEPTH + input) / 128];
+        scale = memory_.block_scales[weight_warp()][half][(round * DEPTH + input) / 128];
       } else if constexpr (STAGE_SCALES > 0) {
-        scale = stage.scales[row][input / Format::ROW_SCALE_RUN];
+        scale = stage.scales_of(half, row)[input * STAGE_SCALES / DEPTH];
       }
       multipliers[i / 2][i % 2] = Format::multiplier(scale);
     }
@@ -248,8 +270,7 @@ class Product {
 
   template <class Emit>
   __device__ void emit_sums(const Sums& sums, Emit emit) const {
-    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-    const int output = first_output_ + (weight_warp() * 8 + g) * LANE_OUTPUTS;
+    const int t = threadIdx.x % 4, output = first_output_ + lane_output();
 #pragma unroll
     for (int i = 0; i < 2 * TOKEN_TILES; ++i) {
       const int n = i / 2, odd = i % 2;

@@ -42,7 +42,9 @@ __device__ inline int draw_token(const float* logits, float peak, const Draw& dr
     const float unit = 0x1p31f / sum_of<float>(logits, [&](float logit, int i) {
                          return odds(logit, rank_key(logit, i));
                        });
-    const auto mass = [&](float logit, u64 key) { return __float2uint_rn(odds(logit, key) * unit); };
+    const auto mass = [&](float logit, u64 key) {
+      return __float2uint_rn(odds(logit, key) * unit);
+    };
     const u32 total =
         sum_of<u32>(logits, [&](float logit, int i) { return mass(logit, rank_key(logit, i)); });
     const u32 target = min(max(__float2uint_ru(draw.top_p * total), 1u), total);
@@ -54,7 +56,8 @@ __device__ inline int draw_token(const float* logits, float peak, const Draw& dr
   return best_of(logits, [&](float logit, int i) {
     if (rank_key(logit, i) < threshold || tempered(logit) < floor) return minus_infinity();
     // Small values win, and that is where a float is finest. The cap keeps the noise finite.
-    const float uniform = fminf((float(u32(random_bits(key, i) >> 32)) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
+    const float uniform =
+        fminf((float(u32(random_bits(key, i) >> 32)) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
     return tempered(logit) - logf(-log1pf(-uniform));
   });
 }

@@ -11,7 +11,7 @@ constexpr int HEADROOM = 48;
 
 struct Bf16 {
   static constexpr int BITS = 16;
-  static constexpr int ROW_SCALE_RUN = 0;  // Values that share one of a row's own scales.
+  static constexpr int SLAB_SCALES = 0;  // A row's own scales for each 64 values.
   static constexpr bool BLOCK_SCALES = false;
   static constexpr bool FACTORS = false;
   static constexpr float RESTORE = 1.f;
@@ -38,7 +38,7 @@ struct Fp8 : Bf16 {
 // E2M1, with a power of two for each 32 values.
 struct Mxfp4 : Bf16 {
   static constexpr int BITS = 4;
-  static constexpr int ROW_SCALE_RUN = 32;
+  static constexpr int SLAB_SCALES = 2;
   static constexpr float RESTORE = 1ull << HEADROOM;
 
   __device__ static u32 multiplier(u32 scale) {
@@ -53,7 +53,7 @@ struct Mxfp4 : Bf16 {
 // E2M1, with an E4M3 for each 16 values and a float32 factor for the matrix. A code has two
 // significant bits and a scale four, so their product fits bf16's eight.
 struct Nvfp4 : Mxfp4 {
-  static constexpr int ROW_SCALE_RUN = 16;
+  static constexpr int SLAB_SCALES = 4;
   static constexpr bool FACTORS = true;
 
   __device__ static u32 multiplier(u32 scale) {

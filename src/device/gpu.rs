@@ -167,7 +167,12 @@ impl Gpu {
         Ok(Pinned { gpu: self.clone(), start, bytes })
     }
 
-    pub(super) fn load(self: &Arc<Self>, cubin: &[u8], name: &str, shared: usize) -> Result<Module> {
+    pub(super) fn load(
+        self: &Arc<Self>,
+        cubin: &[u8],
+        name: &str,
+        shared: usize,
+    ) -> Result<Module> {
         self.enter()?;
         let name = CString::new(name).expect("a kernel's name has no NUL");
         // SAFETY: the image is a whole cubin from NVRTC.

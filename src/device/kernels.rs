@@ -73,8 +73,10 @@ impl Kernels {
             .filter(|(_, slot)| slot.0.get().is_none())
             .map(|(spec, slot)| (spec.clone(), slot.clone()))
             .collect();
-        let cubins: Result<Vec<_>> =
-            pending.par_iter().map(|(spec, _)| gpu.nvrtc().cubin(spec, gpu.architecture())).collect();
+        let cubins: Result<Vec<_>> = pending
+            .par_iter()
+            .map(|(spec, _)| gpu.nvrtc().cubin(spec, gpu.architecture()))
+            .collect();
         for ((spec, slot), cubin) in pending.iter().zip(cubins?) {
             let module = gpu.load(&cubin, spec.name, spec.shared_bytes)?;
             slot.0.get_or_init(|| module);

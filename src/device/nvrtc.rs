@@ -89,7 +89,8 @@ impl Nvrtc {
 
 fn options(spec: &KernelSpec, architecture: &str) -> Vec<String> {
     // Without contraction, specialisations of one kernel cannot differ in how they round.
-    let fixed = ["--std=c++20", "--fmad=false", "--ptxas-options=-v"].map(String::from);
+    let fixed =
+        ["--std=c++20", "-default-device", "--fmad=false", "--ptxas-options=-v"].map(String::from);
     let defines = spec.macros().map(|(name, value)| format!("-D{name}={value}"));
     fixed.into_iter().chain([format!("-arch={architecture}")]).chain(defines).collect()
 }
@@ -111,7 +112,8 @@ impl Program {
         let (names, texts): (Vec<_>, Vec<_>) =
             SOURCES.iter().map(|(name, text)| (c_string(name), c_string(text))).unzip();
         let pointers = |all: &[CString]| all.iter().map(|one| one.as_ptr()).collect::<Vec<_>>();
-        let (root, mut handle) = (c_string(&format!("#include \"{kernel}.cu\"")), std::ptr::null_mut());
+        let (root, mut handle) =
+            (c_string(&format!("#include \"{kernel}.cu\"")), std::ptr::null_mut());
         // SAFETY: both arrays have the stated length, and NVRTC copies the strings before it returns.
         unsafe {
             sys::nvrtcCreateProgram(

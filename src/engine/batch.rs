@@ -21,7 +21,9 @@ impl Batch {
         for run in &step.runs {
             match taken.get_mut(run.slot as usize) {
                 Some(taken @ false) => *taken = true,
-                _ => return Err(refusal(run, format!("is repeated, or not below {}", limits.slots))),
+                _ => {
+                    return Err(refusal(run, format!("is repeated, or not below {}", limits.slots)));
+                }
             }
             batch.push(run, limits)?;
         }
@@ -40,11 +42,15 @@ impl Batch {
         };
         let (end, first_page) = (run.start + tokens.len(), run.start / PAGE_TOKENS);
         if tokens.is_empty() || end > limits.context {
-            return Err(refusal(run, format!("runs over {}..{end} of {}", run.start, limits.context)));
+            return Err(refusal(
+                run,
+                format!("runs over {}..{end} of {}", run.start, limits.context),
+            ));
         }
         let needed = end.div_ceil(PAGE_TOKENS) - first_page;
         if run.pages.len() < needed || run.pages.iter().any(|&page| page as usize >= limits.pages) {
-            let problem = format!("needs {needed} pages below {}, not {:?}", limits.pages, run.pages);
+            let problem =
+                format!("needs {needed} pages below {}, not {:?}", limits.pages, run.pages);
             return Err(refusal(run, problem));
         }
 

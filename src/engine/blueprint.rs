@@ -56,8 +56,10 @@ impl Blueprint {
     ) -> Result<Self> {
         let model = Model::load(device, checkpoint, progress)?;
         let layout = cache_layout(checkpoint.config(), options);
-        let mut cache = Cache::allocate(device, layout, limits.pages, limits.slots, limits.context)?;
-        let (rows, draws) = (limits.prefill_tokens.max(limits.slots), limits.prefill_draws.max(limits.slots));
+        let mut cache =
+            Cache::allocate(device, layout, limits.pages, limits.slots, limits.context)?;
+        let (rows, draws) =
+            (limits.prefill_tokens.max(limits.slots), limits.prefill_draws.max(limits.slots));
         let exchange = Exchange {
             rows: Matrix::zeros(device, "rows", rows, 1)?,
             draws: Matrix::zeros(device, "draws", draws, 1)?,
@@ -70,14 +72,16 @@ impl Blueprint {
         if !options.multi_stream {
             ordering.streams = 1;
         }
-        let mut planner = Planner { device, model: &model, cache: &mut cache, exchange: &exchange, ordering };
+        let mut planner =
+            Planner { device, model: &model, cache: &mut cache, exchange: &exchange, ordering };
         let mut ladder = |family, smallest, largest, draws: usize| -> Result<_> {
             let buckets = Buckets::new(bucket_sizes(smallest, largest))?;
             let plan = if options.float32 { Planner::rung::<f32> } else { Planner::rung::<bf16> };
             let rung = |&rows: &usize| plan(&mut planner, family, rows, draws.min(rows));
             Ok(Ladder { rungs: buckets.sizes().iter().map(rung).collect::<Result<_>>()?, buckets })
         };
-        let prefill = ladder(Family::Prefill, SMALLEST_PREFILL, limits.prefill_tokens, limits.prefill_draws)?;
+        let prefill =
+            ladder(Family::Prefill, SMALLEST_PREFILL, limits.prefill_tokens, limits.prefill_draws)?;
         let decode = ladder(Family::Decode, 1, limits.slots, limits.slots)?;
         Ok(Self { cache, exchange, prefill, decode })
     }
@@ -85,7 +89,10 @@ impl Blueprint {
     /// The arena that all plans share, since they run one after another.
     pub fn scratch_bytes(&self) -> usize {
         let rungs = self.prefill.rungs.iter().chain(&self.decode.rungs);
-        rungs.flat_map(|rung| [&rung.forward, &rung.sample]).map(Plan::scratch_bytes).fold(0, usize::max)
+        rungs
+            .flat_map(|rung| [&rung.forward, &rung.sample])
+            .map(Plan::scratch_bytes)
+            .fold(0, usize::max)
     }
 
     /// The forward pass of the smallest bucket that holds `rows`.
@@ -113,7 +120,11 @@ pub(super) fn cache_layout(config: &Config, options: &Options) -> CacheLayout {
 /// Powers of two and the sizes halfway between them, so that at most a third of a step is padding.
 fn bucket_sizes(smallest: usize, largest: usize) -> impl Iterator<Item = usize> {
     let ladder = std::iter::successors(Some(smallest), |&size| {
-        Some(if size.is_power_of_two() { size + size.div_ceil(2) } else { size.next_power_of_two() })
+        Some(if size.is_power_of_two() {
+            size + size.div_ceil(2)
+        } else {
+            size.next_power_of_two()
+        })
     });
     ladder.take_while(move |&size| size < largest).chain([largest])
 }
@@ -127,9 +138,15 @@ struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    fn rung<A: Activation>(&mut self, family: Family, rows: usize, draws: usize) -> Result<Rung<Plan>> {
+    fn rung<A: Activation>(
+        &mut self,
+        family: Family,
+        rows: usize,
+        draws: usize,
+    ) -> Result<Rung<Plan>> {
         let inputs = (&self.exchange.rows.view(0..rows), &self.exchange.draws.view(0..draws));
-        let (mut logits, mut drawn) = (self.exchange.logits.view(0..draws), self.exchange.drawn.view(0..draws));
+        let (mut logits, mut drawn) =
+            (self.exchange.logits.view(0..draws), self.exchange.drawn.view(0..draws));
         let mut forward = Recording::<A>::new(self.device, family)?;
         self.model.forward(&mut forward, inputs, self.cache, &mut logits)?;
         let mut sample = Recording::<A>::new(self.device, family)?;

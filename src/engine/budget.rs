@@ -32,13 +32,20 @@ pub struct Budget {
 impl Budget {
     /// Checks the options and every tensor's shape, and fits the caches into what is left of
     /// `capacity`.
-    pub fn new(device: &Device, capacity: Capacity, checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
+    pub fn new(
+        device: &Device,
+        capacity: Capacity,
+        checkpoint: &Checkpoint,
+        options: &Options,
+    ) -> Result<Self> {
         let config = checkpoint.config();
         let mut limits = wanted(config, options, device.kernels().is_some())?;
         let (dry, weights) = (device.dry(), Cell::new(0));
         let count = |bytes| weights.set(weights.get() + bytes);
-        let rehearsal = Blueprint::new(&dry, checkpoint, options, Limits { pages: 1, ..limits }, &count)?;
-        let slots = rehearsal.cache.slots.buffer().bytes() + rehearsal.cache.page_table.buffer().bytes();
+        let rehearsal =
+            Blueprint::new(&dry, checkpoint, options, Limits { pages: 1, ..limits }, &count)?;
+        let slots =
+            rehearsal.cache.slots.buffer().bytes() + rehearsal.cache.page_table.buffer().bytes();
         let page = cache_layout(config, options).page_bytes();
         let fixed = dry.allocated() - page + rehearsal.scratch_bytes();
         let (weights, scratch) = (weights.get(), fixed - weights.get() - slots);
@@ -97,7 +104,9 @@ fn wanted(config: &Config, options: &Options, on_gpu: bool) -> Result<Limits> {
     let total = options.max_total_tokens.unwrap_or(usize::MAX);
     let context = options.context_length.unwrap_or(longest.min(total));
     if context > total {
-        return refuse(format!("--context-length is {context}, but --max-total-tokens only {total}"));
+        return refuse(format!(
+            "--context-length is {context}, but --max-total-tokens only {total}"
+        ));
     }
 
     let (slots, chunk) = if on_gpu { (128, 8192) } else { (64, 512) };

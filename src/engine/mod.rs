@@ -15,8 +15,8 @@ mod step;
 
 pub use blueprint::Blueprint;
 pub use budget::Budget;
-pub use runner::Runner;
 pub use handle::{Engine, Ticket};
 pub use options::{DeviceChoice, Options};
 pub use request::{Event, Finish, Request, Sampling, Token};
+pub use runner::Runner;
 pub use step::{Execute, Input, Limits, Run, STEPS_IN_FLIGHT, Step};

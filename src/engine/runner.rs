@@ -36,7 +36,12 @@ struct Lane {
 
 impl Runner {
     /// Allocates the scratch arena, compiles the kernels and captures the graphs.
-    pub fn new(device: &Device, blueprint: Blueprint, options: &Options, limits: Limits) -> Result<Self> {
+    pub fn new(
+        device: &Device,
+        blueprint: Blueprint,
+        options: &Options,
+        limits: Limits,
+    ) -> Result<Self> {
         let arena = device.allocate("scratch", blueprint.scratch_bytes())?;
         let Blueprint { cache, exchange, prefill, decode } = blueprint;
         let captured = if options.cuda_graph { usize::MAX } else { 0 };
@@ -98,7 +103,8 @@ impl Runner {
     }
 
     fn rung(&self, batch: &Batch) -> Result<&Rung<Program>> {
-        if batch.family == Family::Decode { &self.decode } else { &self.prefill }.fit(batch.rows.len())
+        if batch.family == Family::Decode { &self.decode } else { &self.prefill }
+            .fit(batch.rows.len())
     }
 
     fn launch(&self, batch: &Batch, lane: &mut Lane) -> Result<()> {
@@ -107,7 +113,8 @@ impl Runner {
         rows.resize(rung.rows, Row::PADDING);
         draws.resize(rung.draws, idle_draw(0));
         lane.rows.send(cast_slice(&rows), self.exchange.rows.view(0..rung.rows).buffer_mut())?;
-        lane.draws.send(cast_slice(&draws), self.exchange.draws.view(0..rung.draws).buffer_mut())?;
+        lane.draws
+            .send(cast_slice(&draws), self.exchange.draws.view(0..rung.draws).buffer_mut())?;
         rung.forward.run()?;
         rung.sample.run()?;
         lane.drawn.fetch(self.exchange.drawn.view(0..rung.draws).buffer())
@@ -139,7 +146,12 @@ impl Execute for Runner {
 }
 
 /// Readies a family's plans, as graphs up to `captured` rows and for eager runs above.
-fn bind(device: &Device, plans: Ladder<Plan>, arena: &Buffer, captured: usize) -> Result<Ladder<Program>> {
+fn bind(
+    device: &Device,
+    plans: Ladder<Plan>,
+    arena: &Buffer,
+    captured: usize,
+) -> Result<Ladder<Program>> {
     let rung = |Rung { rows, draws, forward, sample }| {
         let bind = |plan| device.bind(plan, arena, rows <= captured);
         Ok(Rung { rows, draws, forward: bind(forward)?, sample: bind(sample)? })

@@ -15,7 +15,11 @@ impl Engine {
     ///
     /// Before any memory is taken: options that contradict one another, a tensor that is missing or
     /// mis-shaped, and a model that does not fit.
-    pub fn start(checkpoint: &Checkpoint, options: &Options, progress: &dyn Fn(u64, u64)) -> Result<Self> {
+    pub fn start(
+        checkpoint: &Checkpoint,
+        options: &Options,
+        progress: &dyn Fn(u64, u64),
+    ) -> Result<Self> {
         let device = pick_device(options)?;
         let budget = Budget::new(&device, device.capacity()?, checkpoint, options)?;
         tracing::info!("on {}: {budget}", device.name());
@@ -41,9 +45,9 @@ impl Engine {
 
 fn pick_device(options: &Options) -> Result<Device> {
     match options.device {
-        DeviceChoice::Cuda if options.float32 => {
-            Err(Error::Options("--dtype float32 runs on the CPU only, not with --device cuda".into()))
-        }
+        DeviceChoice::Cuda if options.float32 => Err(Error::Options(
+            "--dtype float32 runs on the CPU only, not with --device cuda".into(),
+        )),
         DeviceChoice::Cuda => Device::cuda(),
         DeviceChoice::Auto if !options.float32 => Ok(Device::cuda().unwrap_or_else(|reason| {
             tracing::warn!("running on the CPU, since no GPU is usable: {reason}");

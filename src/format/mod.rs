@@ -43,7 +43,8 @@ pub const PAGE_TOKENS: usize = params::PAGE_TOKENS as usize;
 pub const MAX_TOP_LOGPROBS: usize = params::MAX_TOP_LOGPROBS as usize;
 
 impl Row {
-    pub const PADDING: Self = Self { token: 0, position: -1, slot: 0, page: 0, before: 0, after: 0 };
+    pub const PADDING: Self =
+        Self { token: 0, position: -1, slot: 0, page: 0, before: 0, after: 0 };
 
     /// Tokens up to and including this one; none for padding.
     pub fn seen(&self) -> usize {

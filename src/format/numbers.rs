@@ -89,13 +89,10 @@ mod tests {
 
     #[test]
     fn e4m3_has_its_published_extremes() {
-        assert_eq!([0x01, 0x08, 0x38, 0x7e, 0xfe].map(from_e4m3), [
-            0.001953125,
-            0.015625,
-            1.0,
-            448.0,
-            -448.0
-        ]);
+        assert_eq!(
+            [0x01, 0x08, 0x38, 0x7e, 0xfe].map(from_e4m3),
+            [0.001953125, 0.015625, 1.0, 448.0, -448.0]
+        );
         assert!(from_e4m3(0x7f).is_nan());
         assert_eq!([1e9, f32::NEG_INFINITY].map(to_e4m3), [0x7e, 0xfe]);
     }

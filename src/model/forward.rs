@@ -12,7 +12,9 @@ use crate::cache::{Cache, Compressed, LayerParts};
 use crate::device::Matrix;
 use crate::error::Result;
 use crate::format::{Activation, Draw, HC_GATES, ROPE_DIM, Row, RowFormat, STREAMS};
-use crate::ops::{self, CacheRows, Entries, IndexQueries, Keys, Paged, Recording, Routing, Weights};
+use crate::ops::{
+    self, CacheRows, Entries, IndexQueries, Keys, Paged, Recording, Routing, Weights,
+};
 
 impl Model {
     /// Records one step over `rows`, which extends their requests' caches and leaves the logits of
@@ -31,7 +33,8 @@ impl Model {
         ops::embed(rec, &tokens, &self.embedding, &mut streams)?;
 
         let (config, table) = (&self.config, &cache.page_table);
-        let mut pass = Pass { rec, config, rows, table, streams, pending: None, ropes: BTreeMap::new() };
+        let mut pass =
+            Pass { rec, config, rows, table, streams, pending: None, ropes: BTreeMap::new() };
         for (index, layer) in self.layers.iter().enumerate() {
             pass.sublayer(&layer.attention_entrance, |pass, x| {
                 pass.attend(&layer.attention, x, cache.layer(index))
@@ -64,7 +67,12 @@ impl<A: Activation> Pass<'_, A> {
         self.rec.scratch(name, self.rows.rows(), cols)
     }
 
-    fn project<O: Activation>(&mut self, name: &str, x: &Matrix<A>, by: &Weights) -> Result<Matrix<O>> {
+    fn project<O: Activation>(
+        &mut self,
+        name: &str,
+        x: &Matrix<A>,
+        by: &Weights,
+    ) -> Result<Matrix<O>> {
         let mut out = self.scratch(name, by.outputs());
         ops::linear(self.rec, x, by, &mut out)?;
         Ok(out)
@@ -83,7 +91,8 @@ impl<A: Activation> Pass<'_, A> {
     /// The normalised input behind an entrance, and the projection that it came from.
     fn enter(&mut self, entrance: &Entrance) -> Result<(Matrix<A>, Matrix<f32>)> {
         let hc = &entrance.connection;
-        let (mut x, mut parts) = (self.scratch("input", hc.width()), self.scratch("parts", hc.parts()));
+        let (mut x, mut parts) =
+            (self.scratch("input", hc.width()), self.scratch("parts", hc.parts()));
         let update = self.pending.as_ref().map(|(result, gates)| (result, gates));
         ops::hc_project(self.rec, hc, update, &mut self.streams, &mut parts)?;
         ops::hc_collapse(self.rec, hc, &self.streams, &parts, &entrance.norm, &mut x)?;
@@ -147,7 +156,8 @@ impl<A: Activation> Pass<'_, A> {
     ) -> Result<()> {
         // An entry is rotated for the first position of the group that its row ends.
         let rope = self.rope(true, weights.pooling.bias.rows() - 1)?;
-        let fresh = CacheRows::of_matrix(&self.project("compressor input", x, &weights.projection)?);
+        let fresh =
+            CacheRows::of_matrix(&self.project("compressor input", x, &weights.projection)?);
         let projections = (&fresh, &cache.tail);
         ops::compress(self.rec, self.rows, projections, &weights.pooling, &rope, &mut cache.pages)?;
         ops::keep_rows(self.rec, self.rows, &fresh, &mut cache.tail)
@@ -169,7 +179,8 @@ impl<A: Activation> Pass<'_, A> {
 
         let queries = IndexQueries { heads: &heads, weights: &head_weights };
         let keys = Paged { table: self.table, pages: &cache.pages };
-        let mut picked = self.scratch("picked entries", self.config.index_topk.min(keys.capacity()));
+        let mut picked =
+            self.scratch("picked entries", self.config.index_topk.min(keys.capacity()));
         ops::indexer_select(self.rec, self.rows, queries, keys, &mut picked)?;
         Ok(picked)
     }
@@ -177,9 +188,18 @@ impl<A: Activation> Pass<'_, A> {
     fn mix(&mut self, weights: &Mixture, x: &Matrix<A>, tokens: &Matrix<i32>) -> Result<Matrix<A>> {
         let Config { num_experts_per_tok: chosen, routed_scaling_factor, .. } = *self.config;
         let logits = self.project("router logits", x, &weights.router)?;
-        let mut routing =
-            Routing { ids: self.scratch("expert ids", chosen), shares: self.scratch("shares", chosen) };
-        ops::route(self.rec, tokens, &logits, &weights.choice, routed_scaling_factor, &mut routing)?;
+        let mut routing = Routing {
+            ids: self.scratch("expert ids", chosen),
+            shares: self.scratch("shares", chosen),
+        };
+        ops::route(
+            self.rec,
+            tokens,
+            &logits,
+            &weights.choice,
+            routed_scaling_factor,
+            &mut routing,
+        )?;
 
         let mut hidden = self.scratch("shared activations", weights.shared_up.outputs());
         ops::swiglu(self.rec, x, &weights.shared_up, weights.experts.limit, &mut hidden)?;

@@ -54,7 +54,12 @@ impl<'a> Loader<'a> {
     }
 
     /// A vector, as one row, or a matrix. Random values lie from `low` to `high`.
-    pub fn plain<T: Plain>(&mut self, name: &str, shape: &[usize], [low, high]: [f32; 2]) -> Result<Matrix<T>> {
+    pub fn plain<T: Plain>(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        [low, high]: [f32; 2],
+    ) -> Result<Matrix<T>> {
         let (cols, rows) = shape.split_last().expect("a tensor with a dimension");
         let mut matrix = Matrix::zeros(self.device, name, rows.iter().product(), *cols)?;
         if self.checkpoint.is_dummy() {
@@ -102,7 +107,13 @@ impl<'a> Loader<'a> {
         Ok(weights)
     }
 
-    fn copy_matrix(&self, stem: &str, [rows, inputs]: [usize; 2], to: &Weights, index: usize) -> Result<()> {
+    fn copy_matrix(
+        &self,
+        stem: &str,
+        [rows, inputs]: [usize; 2],
+        to: &Weights,
+        index: usize,
+    ) -> Result<()> {
         let tensor = |suffix: &str, dtype, shape: &[usize]| {
             self.checkpoint.tensor(&format!("{stem}.{suffix}"), dtype, shape)
         };
@@ -118,7 +129,10 @@ impl<'a> Loader<'a> {
         let scales = match to.format() {
             WeightFormat::Bf16 => return Ok(()),
             WeightFormat::Nvfp4 => {
-                self.copy(tensor("weight_scale_2", Dtype::F32, &[])?, &mut to.factors.view(own(1)))?;
+                self.copy(
+                    tensor("weight_scale_2", Dtype::F32, &[])?,
+                    &mut to.factors.view(own(1)),
+                )?;
                 tensor("weight_scale", Dtype::F8_E4M3, &scale_shape)?
             }
             WeightFormat::Fp8 | WeightFormat::Mxfp4 => {
@@ -129,7 +143,8 @@ impl<'a> Loader<'a> {
     }
 
     fn within_range<'b>(&self, stem: &str, scales: &'b [u8]) -> Result<&'b [u8]> {
-        let largest = if self.device.is_dry() { 0 } else { scales.iter().fold(0, |a, &b| b.max(a)) };
+        let largest =
+            if self.device.is_dry() { 0 } else { scales.iter().fold(0, |a, &b| b.max(a)) };
         if largest > WeightFormat::LARGEST_SCALE {
             return Err(Error::Checkpoint(format!(
                 "`{stem}.scale` holds the byte {largest}; the largest usable scale is {} (2^48)",

@@ -75,14 +75,20 @@ pub(super) struct Mixture {
 impl Model {
     /// Loads a checkpoint, telling `progress` the size of each piece. On a dry device this checks
     /// every tensor's name, type and shape without reading the weights.
-    pub fn load(device: &Device, checkpoint: &Checkpoint, progress: &dyn Fn(usize)) -> Result<Self> {
+    pub fn load(
+        device: &Device,
+        checkpoint: &Checkpoint,
+        progress: &dyn Fn(usize),
+    ) -> Result<Self> {
         let mut loader = Loader::new(device, checkpoint, progress)?;
         let config = checkpoint.config();
         let table = [config.vocab_size, config.hidden_size];
         let model = Self {
             config: config.clone(),
             embedding: loader.plain("embed.weight", &table, [-1.7, 1.7])?,
-            layers: (0..config.num_hidden_layers).map(|i| loader.layer(i)).collect::<Result<_>>()?,
+            layers: (0..config.num_hidden_layers)
+                .map(|i| loader.layer(i))
+                .collect::<Result<_>>()?,
             exit: loader.entrance("hc_head", "norm", STREAMS)?,
             head: loader.matrix("head".into(), Bf16, table, 2.0)?,
         };
@@ -92,7 +98,13 @@ impl Model {
 }
 
 impl Loader<'_> {
-    fn matrix(&mut self, stem: String, format: WeightFormat, shape: [usize; 2], gain: f32) -> Result<Weights> {
+    fn matrix(
+        &mut self,
+        stem: String,
+        format: WeightFormat,
+        shape: [usize; 2],
+        gain: f32,
+    ) -> Result<Weights> {
         self.weights(&[stem], format, [1, 1], shape, gain)
     }
 
@@ -119,14 +131,17 @@ impl Loader<'_> {
 
     fn layer(&mut self, index: usize) -> Result<Layer> {
         let mut entrance = |part: &str| {
-            let (stem, norm) = (format!("layers.{index}.hc_{part}"), format!("layers.{index}.{part}_norm"));
+            let (stem, norm) =
+                (format!("layers.{index}.hc_{part}"), format!("layers.{index}.{part}_norm"));
             self.entrance(&stem, &norm, STREAMS + HC_GATES)
         };
         Ok(Layer {
             attention_entrance: entrance("attn")?,
             mixture_entrance: entrance("ffn")?,
-            attention: self.attention(&format!("layers.{index}.attn"), self.config.compress_ratios[index])?,
-            mixture: self.mixture(&format!("layers.{index}.ffn"), index < self.config.num_hash_layers)?,
+            attention: self
+                .attention(&format!("layers.{index}.attn"), self.config.compress_ratios[index])?,
+            mixture: self
+                .mixture(&format!("layers.{index}.ffn"), index < self.config.num_hash_layers)?,
         })
     }
 
@@ -165,8 +180,18 @@ impl Loader<'_> {
         let Config { hidden_size, q_lora_rank, index_n_heads: heads, .. } = *self.config;
         Ok(Indexer {
             compressor: self.compressor(stem, INDEX_RATIO, INDEX_DIM)?,
-            query_up: self.matrix(format!("{stem}.wq_b"), Fp8, [heads * INDEX_DIM, q_lora_rank], 1.0)?,
-            head_weights: self.matrix(format!("{stem}.weights_proj"), Bf16, [heads, hidden_size], 1.0)?,
+            query_up: self.matrix(
+                format!("{stem}.wq_b"),
+                Fp8,
+                [heads * INDEX_DIM, q_lora_rank],
+                1.0,
+            )?,
+            head_weights: self.matrix(
+                format!("{stem}.weights_proj"),
+                Bf16,
+                [heads, hidden_size],
+                1.0,
+            )?,
         })
     }
 

@@ -46,13 +46,20 @@ pub fn sparse_attention<A: Activation>(
     // Decode has too few rows to fill the card, so a row's keys are split. The number of splits
     // shapes the result's bits, and so must not follow the batch.
     let splits = match rec.family() {
-        Family::Decode if rec.has_kernels() => if heads <= 16 { 10 } else { 5 },
+        Family::Decode if rec.has_kernels() => {
+            if heads <= 16 {
+                10
+            } else {
+                5
+            }
+        }
         _ => 1,
     };
     // Two tiles of heads share the widening of a key, but halve the number of blocks.
     let crowded = count * splits * heads.div_ceil(16) > rec.multiprocessors();
     let head_tiles = if heads > 16 && crowded { 2 } else { 1 };
-    let mut partials = (splits > 1).then(|| rec.scratch("attention splits", count * heads, splits * PARTIAL));
+    let mut partials =
+        (splits > 1).then(|| rec.scratch("attention splits", count * heads, splits * PARTIAL));
 
     let format = RowFormat::kv::<A>();
     let ratio = keys.entries.map_or(0, |entries| entries.paged.ratio());
@@ -65,10 +72,13 @@ pub fn sparse_attention<A: Activation>(
     let sinks = node.read("sinks", keys.sinks, [1, heads])?;
     let fresh = keys.fresh.read_fresh(&mut node, format, count)?;
     let ring = keys.ring.read(&mut node, "ring", BlockLayout { format, rows: WINDOW })?;
-    let paged = keys.entries.map(|entries| entries.paged.read(&mut node, format, ratio)).transpose()?;
+    let paged =
+        keys.entries.map(|entries| entries.paged.read(&mut node, format, ratio)).transpose()?;
     let picked = picked.map(|picked| node.read("picked", picked, [count, picks])).transpose()?;
     let (whole, parts) = match &mut partials {
-        Some(partials) => (None, Some(node.write("splits", partials, [count * heads, splits * PARTIAL])?)),
+        Some(partials) => {
+            (None, Some(node.write("splits", partials, [count * heads, splits * PARTIAL])?))
+        }
         None => (Some(node.write("out", out, [count, heads * HEAD_DIM])?), None),
     };
     node.finish(
@@ -105,7 +115,15 @@ pub fn sparse_attention<A: Activation>(
             let keys = reference::Keys { window: (fresh.view(m), ring.view(m)), entries };
             let (rows, queries) = (m.read(rows), m.read(queries));
             let out = m.write(whole.expect("the CPU does not split"));
-            reference::sparse_attention(rows, queries, &keys, m.read(sinks), m.read(turns), eps, out);
+            reference::sparse_attention(
+                rows,
+                queries,
+                &keys,
+                m.read(sinks),
+                m.read(turns),
+                eps,
+                out,
+            );
         },
     )?;
     partials.map_or(Ok(()), |partials| merge(rec, &partials, keys.sinks, rope, out))
@@ -131,7 +149,9 @@ fn merge<A: Activation>(
     let rope = node.read("rope", rope, [count, ROPE_DIM])?;
     let out = node.write("out", out, [count, heads * HEAD_DIM])?;
     node.finish(
-        Launch::new([count * heads, 1], HEAD_DIM / 4).define("HEADS", heads).define("SPLITS", splits),
+        Launch::new([count * heads, 1], HEAD_DIM / 4)
+            .define("HEADS", heads)
+            .define("SPLITS", splits),
         move |a| AttentionMergeParams {
             partials: a.read(partials),
             rope: a.read(rope),

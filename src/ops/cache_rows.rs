@@ -53,7 +53,12 @@ impl CacheRows {
         })
     }
 
-    pub(super) fn read(&self, node: &mut Node<'_>, name: &str, layout: BlockLayout) -> Result<RowsRead> {
+    pub(super) fn read(
+        &self,
+        node: &mut Node<'_>,
+        name: &str,
+        layout: BlockLayout,
+    ) -> Result<RowsRead> {
         self.check(node, name, layout)?;
         Ok(Rows { bytes: node.read_bytes(&self.buffer), layout, stride: self.stride as i64 })
     }
@@ -80,7 +85,9 @@ impl CacheRows {
     }
 
     fn require_units(&self, node: &Node<'_>, count: usize) -> Result<()> {
-        node.require(self.units == count, || format!("{} fresh rows for {count} tokens", self.units))
+        node.require(self.units == count, || {
+            format!("{} fresh rows for {count} tokens", self.units)
+        })
     }
 }
 
@@ -124,12 +131,21 @@ impl Paged<'_> {
         self.table.cols() * self.pages.layout.rows
     }
 
-    pub(super) fn read(&self, node: &mut Node<'_>, format: RowFormat, ratio: usize) -> Result<PagedRead> {
+    pub(super) fn read(
+        &self,
+        node: &mut Node<'_>,
+        format: RowFormat,
+        ratio: usize,
+    ) -> Result<PagedRead> {
         let width = self.table.cols();
         Ok(PagedRead {
             table: node.read("page_table", self.table, [self.table.rows(), width])?,
             width,
-            pages: self.pages.read(node, "pages", BlockLayout { format, rows: PAGE_TOKENS / ratio })?,
+            pages: self.pages.read(
+                node,
+                "pages",
+                BlockLayout { format, rows: PAGE_TOKENS / ratio },
+            )?,
         })
     }
 }

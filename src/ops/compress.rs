@@ -43,7 +43,8 @@ pub fn compress<A: Activation>(
     let bias = node.read("bias", &pooling.bias, [ratio, span])?;
     let (norm, eps) = pooling.norm.declare(&mut node, format.width())?;
     let rope = node.read("rope", rope, [count, ROPE_DIM])?;
-    let pages = pages.write(&mut node, "pages", BlockLayout { format, rows: PAGE_TOKENS / ratio })?;
+    let pages =
+        pages.write(&mut node, "pages", BlockLayout { format, rows: PAGE_TOKENS / ratio })?;
     node.finish(
         Launch::new([count, 1], format.width() / 4)
             .define("FORMAT", format_args!("{format:?}"))

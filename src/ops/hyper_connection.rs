@@ -76,8 +76,10 @@ pub fn hc_project<A: Activation>(
     node.require_multiple("the width", width, HC_SLICE)?;
     node.require(outputs < HC_PARTS, || format!("{outputs} outputs are more than 24"))?;
     let weights = node.read("projection", &hc.projection, [outputs, STREAMS * width])?;
-    let result = update.map(|(result, _)| node.read("result", result, [count, width])).transpose()?;
-    let gates = update.map(|(_, gates)| node.read("gates", gates, [count, HC_GATES])).transpose()?;
+    let result =
+        update.map(|(result, _)| node.read("result", result, [count, width])).transpose()?;
+    let gates =
+        update.map(|(_, gates)| node.read("gates", gates, [count, HC_GATES])).transpose()?;
     let streams = node.write("streams", streams, [count, STREAMS * width])?;
     let parts = node.write("parts", parts, [count, hc.parts()])?;
 

@@ -68,7 +68,7 @@ pub fn indexer_scores<A: Activation>(
     let keys = keys.read(&mut node, format, INDEX_RATIO)?;
     let scores = node.write("scores", scores, [count, width])?;
 
-    let workers = (resident_warps / count).clamp(1, width / 32);
+    let workers = (resident_warps / count).clamp(1, width / 16);
     node.finish(
         Launch::new([(count * workers).div_ceil(WARPS), 1], 32 * WARPS)
             .define("FORMAT", format_args!("{format:?}"))
@@ -89,7 +89,14 @@ pub fn indexer_scores<A: Activation>(
         },
         move |m| {
             let (rows, queries, weights) = (m.read(rows), m.read(queries), m.read(weights));
-            reference::indexer_scores(rows, queries, weights, keys.view(m), skip_up_to, m.write(scores));
+            reference::indexer_scores(
+                rows,
+                queries,
+                weights,
+                keys.view(m),
+                skip_up_to,
+                m.write(scores),
+            );
         },
     )
 }
@@ -107,7 +114,9 @@ pub fn indexer_topk<A: Activation>(
     let (count, width, picks) = (rows.rows(), scores.cols(), picked.cols());
     let threads = if rec.family() == Family::Decode { 1024 } else { 256 };
     let mut node = rec.node("indexer_topk");
-    node.require(width <= MAX_SCORES, || format!("{width} scores a row are more than {MAX_SCORES}"))?;
+    node.require(width <= MAX_SCORES, || {
+        format!("{width} scores a row are more than {MAX_SCORES}")
+    })?;
     let rows = node.read("rows", rows, [count, 1])?;
     let scores = node.read("scores", scores, [count, width])?;
     let picked = node.write("picked", picked, [count, picks])?;
@@ -141,8 +150,16 @@ pub fn indexer_select<A: Activation>(
     for first in (0..count).step_by(slab) {
         let own = first..count.min(first + slab);
         let (rows, mut scores) = (rows.view(own.clone()), scratch.view(0..own.len()));
-        let (heads, weights) = (&queries.heads.view(own.clone()), &queries.weights.view(own.clone()));
-        indexer_scores(rec, &rows, IndexQueries { heads, weights }, keys, picked.cols(), &mut scores)?;
+        let (heads, weights) =
+            (&queries.heads.view(own.clone()), &queries.weights.view(own.clone()));
+        indexer_scores(
+            rec,
+            &rows,
+            IndexQueries { heads, weights },
+            keys,
+            picked.cols(),
+            &mut scores,
+        )?;
         indexer_topk(rec, &rows, &scores, &mut picked.view(own))?;
     }
     Ok(())

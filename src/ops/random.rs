@@ -2,11 +2,11 @@
 
 use lockstream_graphs::Buffer;
 
-use super::{Recording, Weights};
 use super::recording::Launch;
+use super::{Recording, Weights};
 use crate::error::Result;
-use crate::format::{Activation, WeightFormat};
 use crate::format::params::FillRandomParams;
+use crate::format::{Activation, WeightFormat};
 use crate::reference::{self, RandomKind};
 
 /// Values spread evenly from `low` up to `high`.
@@ -32,7 +32,13 @@ pub fn fill_random<A: Activation>(
     let out = node.write_bytes(out);
     node.finish(
         Launch::new([blocks, 1], THREADS).define("KIND", format_args!("{kind:?}")),
-        move |a| FillRandomParams { out: a.write(out).cast(), count: count as u64, seed, low, high },
+        move |a| FillRandomParams {
+            out: a.write(out).cast(),
+            count: count as u64,
+            seed,
+            low,
+            high,
+        },
         move |m| reference::fill_random(kind, low, high, seed, m.write(out)),
     )
 }

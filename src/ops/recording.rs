@@ -63,7 +63,11 @@ impl<A: Activation> Recording<A> {
 }
 
 /// Refuses an op's operands unless `holds`.
-pub(super) fn require(op: &'static str, holds: bool, problem: impl FnOnce() -> String) -> Result<()> {
+pub(super) fn require(
+    op: &'static str,
+    holds: bool,
+    problem: impl FnOnce() -> String,
+) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::Shape { op, problem: problem() }) }
 }
 
@@ -93,7 +97,12 @@ impl Node<'_> {
         self.require(seen == shape, || format!("`{name}` is {seen:?} but must be {shape:?}"))
     }
 
-    pub fn read<T: Pod>(&mut self, name: &str, from: &Matrix<T>, shape: [usize; 2]) -> Result<Read<T>> {
+    pub fn read<T: Pod>(
+        &mut self,
+        name: &str,
+        from: &Matrix<T>,
+        shape: [usize; 2],
+    ) -> Result<Read<T>> {
         self.require_shape(name, from, shape)?;
         Ok(self.builder.read(from.buffer()))
     }

@@ -34,6 +34,8 @@ pub fn sample<A: Activation>(
             drawn: a.write(drawn),
             last_drawn: a.write(last_drawn),
         },
-        move |m| reference::sample(m.read(draws), m.read(logits), m.write(drawn), m.write(last_drawn)),
+        move |m| {
+            reference::sample(m.read(draws), m.read(logits), m.write(drawn), m.write(last_drawn))
+        },
     )
 }

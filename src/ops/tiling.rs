@@ -67,9 +67,10 @@ impl Tiling {
         let blocks = |tiling: &Self| {
             tiling.output_blocks() * work.tokens.div_ceil(tiling.block_tokens()) * work.matrices
         };
-        let mut tiling = (usable.clone().find(|tiling| blocks(tiling) >= work.multiprocessors * 7 / 8))
-            .or(usable.last())
-            .expect("the smallest tile always fits");
+        let mut tiling =
+            (usable.clone().find(|tiling| blocks(tiling) >= work.multiprocessors * 7 / 8))
+                .or(usable.last())
+                .expect("the smallest tile always fits");
 
         // Where a decode launch has blocks to spare, two that share an SM hide each other's start.
         let shared = work.family == Family::Decode && blocks(&tiling) > work.multiprocessors;
@@ -102,15 +103,17 @@ impl Tiling {
     /// The size of the kernel's `ProductMemory`, which it asserts.
     fn shared_bytes(&self) -> usize {
         let Shape { format, halves, inputs, .. } = self.weights;
-        let scales = match format.scale_block() {
-            Some((1, run)) => self.depth / run,
-            _ => 4,
+        let (row_scales, block_scales) = match format.scale_block() {
+            Some((1, run)) => (self.depth / run, 1),
+            Some((_, run)) => (0, inputs / run),
+            None => (0, 1),
         };
-        let row = self.depth * format.bits() / 8 + scales;
-        let stage = self.block_tokens() * self.depth * 2 + self.block_rows() * row;
+        let rows = self.block_rows() * (self.depth * format.bits() / 8 + row_scales);
+        let padding = halves * 8 * self.weight_warps * row_scales.clamp(4, 16);
+        let stage = (self.block_tokens() * self.depth * 2 + rows + padding).next_multiple_of(128);
         let handed = (self.splits - 1) * self.block_rows() * self.block_tokens() * 4;
-        let block_scales = self.weight_warps * halves * inputs / 128;
-        (self.stages * stage).max(handed) + block_scales.next_multiple_of(16)
+        (self.stages * stage).max(handed)
+            + (self.weight_warps * halves * block_scales).next_multiple_of(128)
     }
 
     pub fn launch(&self, grid: [usize; 2]) -> Launch {

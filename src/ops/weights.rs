@@ -46,7 +46,8 @@ impl Weights {
             format!("`{name}` has {inputs} inputs, which is not a positive multiple of 128")
         })?;
         let parts = count * halves;
-        let whole_blocks = format != WeightFormat::Fp8 || (count == 1 && outputs.is_multiple_of(128));
+        let whole_blocks =
+            format != WeightFormat::Fp8 || (count == 1 && outputs.is_multiple_of(128));
         require("weights", parts * outputs > 0 && whole_blocks, || {
             format!("`{name}` cannot hold {count} x {halves} x {outputs} rows in {format:?}")
         })?;
@@ -55,7 +56,12 @@ impl Weights {
         Ok(Self {
             shape: Shape { format, count, halves, outputs, inputs },
             values: Matrix::zeros(device, name, parts * outputs, inputs * format.bits() / 8)?,
-            scales: Matrix::zeros(device, &format!("{name}.scale"), parts * scale_rows, scale_cols)?,
+            scales: Matrix::zeros(
+                device,
+                &format!("{name}.scale"),
+                parts * scale_rows,
+                scale_cols,
+            )?,
             factors: Matrix::zeros(device, &format!("{name}.factor"), parts, factors)?,
             widened: (0..count).map(|_| OnceLock::new()).collect(),
         })
@@ -84,8 +90,9 @@ impl Weights {
 
     /// Declares a read of the whole stack.
     pub(super) fn declare(&self, node: &mut Node<'_>) -> Result<WeightsRead> {
-        let factors = (self.format() == WeightFormat::Nvfp4)
-            .then(|| node.read("factors", &self.factors, [self.shape.count * self.shape.halves, 1]));
+        let factors = (self.format() == WeightFormat::Nvfp4).then(|| {
+            node.read("factors", &self.factors, [self.shape.count * self.shape.halves, 1])
+        });
         Ok(WeightsRead {
             shape: self.shape,
             factors: factors.transpose()?,
@@ -125,7 +132,10 @@ pub(super) struct Widener {
 
 impl Widener {
     /// A function from a matrix's number to its values.
-    pub fn matrices<'a>(&'a self, memory: &'a HostMemory<'_>) -> impl Fn(usize) -> &'a [f32] + Sync {
+    pub fn matrices<'a>(
+        &'a self,
+        memory: &'a HostMemory<'_>,
+    ) -> impl Fn(usize) -> &'a [f32] + Sync {
         let Shape { format, count, halves, outputs, inputs } = self.read.shape;
         let (values, scales) = (memory.read(self.read.values), memory.read(self.read.scales));
         let factors = self.read.factors.map(|factors| memory.read(factors));

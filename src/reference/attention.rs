@@ -3,7 +3,9 @@
 use rayon::prelude::*;
 
 use super::cache_rows::{CacheView, PageTable, read_earlier};
-use super::vector::{dots, inverse_rms, rotate, softmax, store, sum_of_squares, weighted_sum, widened};
+use super::vector::{
+    dots, inverse_rms, rotate, softmax, store, sum_of_squares, weighted_sum, widened,
+};
 use crate::format::{Activation, HEAD_DIM, PAGE_TOKENS, ROPE_DIM, Row, WINDOW};
 
 /// Everything that a layer's queries attend to.
@@ -63,7 +65,8 @@ pub fn sparse_attention<A: Activation>(
         let heads = queries.chunks(HEAD_DIM).zip(out.chunks_mut(HEAD_DIM));
         for ((query, out), &sink) in heads.zip(sinks) {
             let mut head = widened(query);
-            let scale = inverse_rms(sum_of_squares(&head), HEAD_DIM, eps) / (HEAD_DIM as f32).sqrt();
+            let scale =
+                inverse_rms(sum_of_squares(&head), HEAD_DIM, eps) / (HEAD_DIM as f32).sqrt();
             rotate(&mut head, turns, 1.0);
             dots(&head, vectors, &mut shares);
             shares.iter_mut().for_each(|product| *product *= scale);

@@ -45,7 +45,8 @@ pub fn compress(
             softmax(scores, f32::NEG_INFINITY);
             scores.iter().zip(values).map(|(share, value)| share * value).sum()
         };
-        let mut entry: Vec<_> = scores.chunks_mut(slots).zip(values.chunks(slots)).map(pool).collect();
+        let mut entry: Vec<_> =
+            scores.chunks_mut(slots).zip(values.chunks(slots)).map(pool).collect();
         normalise(&mut entry, pooling.norm, pooling.eps);
         rotate(&mut entry, &rope[index * ROPE_DIM..], 1.0);
         pages.write(row.page as usize, row.position as usize / ratio, &entry);

@@ -24,7 +24,8 @@ pub fn route(
 ) {
     let (experts, chosen) = (logits.len() / tokens.len(), ids.len() / tokens.len());
     let outputs = ids.chunks_mut(chosen).zip(shares.chunks_mut(chosen));
-    for ((&token, logits), (ids, shares)) in tokens.iter().zip(logits.chunks(experts)).zip(outputs) {
+    for ((&token, logits), (ids, shares)) in tokens.iter().zip(logits.chunks(experts)).zip(outputs)
+    {
         let Ok(token) = usize::try_from(token) else {
             ids.fill(-1);
             shares.fill(0.0);
@@ -49,11 +50,13 @@ pub fn route(
 pub fn expert_groups(ids: &[i32], experts: &mut [i32], members: &mut [i32]) {
     let size = members.len() / experts.len();
     let expert_of = |choice: &i32| ids[*choice as usize];
-    let mut choices: Vec<i32> = (0..ids.len() as i32).filter(|choice| expert_of(choice) >= 0).collect();
+    let mut choices: Vec<i32> =
+        (0..ids.len() as i32).filter(|choice| expert_of(choice) >= 0).collect();
     choices.sort_by_key(expert_of);
     experts.fill(-1);
     members.fill(-1);
-    let groups = choices.chunk_by(|a, b| expert_of(a) == expert_of(b)).flat_map(|all| all.chunks(size));
+    let groups =
+        choices.chunk_by(|a, b| expert_of(a) == expert_of(b)).flat_map(|all| all.chunks(size));
     for (index, group) in groups.enumerate() {
         experts[index] = expert_of(&group[0]);
         members[index * size..][..group.len()].copy_from_slice(group);

@@ -25,7 +25,8 @@ impl Mixing<'_> {
 
     /// One token's scaled and shifted projection: input gates, output gates, mixing matrix.
     fn logits(&self, parts: &[f32]) -> Vec<f32> {
-        let total = |part: usize| parts.chunks_exact(HC_PARTS).map(|slice| slice[part]).sum::<f32>();
+        let total =
+            |part: usize| parts.chunks_exact(HC_PARTS).map(|slice| slice[part]).sum::<f32>();
         let norm = inverse_rms(total(HC_PARTS - 1), STREAMS * self.width, self.eps);
         let logit = |(i, base)| self.scale[usize::min(i / STREAMS, 2)] * (total(i) * norm) + base;
         self.base.iter().enumerate().map(logit).collect()

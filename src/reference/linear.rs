@@ -15,7 +15,9 @@ const BAND: usize = 32;
 pub enum Epilogue {
     Plain,
     /// The first half of the products gates the second, both clamped at `limit`.
-    Swiglu { limit: f32 },
+    Swiglu {
+        limit: f32,
+    },
 }
 
 impl Epilogue {
@@ -70,7 +72,9 @@ pub fn linear<A: Activation, O: Activation>(
     let batches = x.par_chunks(TOKENS_AT_ONCE * width);
     batches.zip(out.par_chunks_mut(TOKENS_AT_ONCE * outputs)).for_each(|(x, out)| {
         let tokens: Vec<_> = x.chunks(width).map(widened).collect();
-        for (products, out) in products(&tokens, weights, inputs).iter().zip(out.chunks_mut(outputs)) {
+        for (products, out) in
+            products(&tokens, weights, inputs).iter().zip(out.chunks_mut(outputs))
+        {
             epilogue.apply(products, 1.0, out);
         }
     });

@@ -1,35 +1,40 @@
 //! The arithmetic on single vectors that the operations share.
 //!
-//! The two hot loops are compiled for the widest SIMD that the CPU has. They spell out their order
-//! of addition and fuse nothing, so every CPU gets the same bits.
+//! The two hot loops use the widest SIMD that the CPU has.
 
 use std::cmp::Ordering;
 
 use half::bf16;
-use pulp::Arch;
+use pulp::{Arch, Simd, WithSimd};
 
 use crate::format::{Activation, ROPE_DIM};
 
-const LANES: usize = 32;
-
 /// The dot product of `x` with each of the rows, whose length is a multiple of 32.
 pub fn dots(x: &[f32], rows: &[f32], out: &mut [f32]) {
-    Arch::new().dispatch(
-        #[inline(always)]
-        || {
-            for (row, out) in rows.chunks_exact(x.len()).zip(out) {
-                let mut sums = [0.0; LANES];
-                for (a, b) in x.as_chunks::<LANES>().0.iter().zip(row.as_chunks::<LANES>().0) {
-                    for lane in 0..LANES {
-                        sums[lane] += a[lane] * b[lane];
-                    }
-                }
-                let eight: [f32; 8] =
-                    std::array::from_fn(|i| (sums[i] + sums[i + 8]) + (sums[i + 16] + sums[i + 24]));
-                *out = eight.iter().sum();
+    Arch::new().dispatch(Dots { x, rows, out });
+}
+
+struct Dots<'a> {
+    x: &'a [f32],
+    rows: &'a [f32],
+    out: &'a mut [f32],
+}
+
+impl WithSimd for Dots<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) {
+        let x = S::as_simd_f32s(self.x).0.as_chunks::<2>().0;
+        for (row, out) in self.rows.chunks_exact(self.x.len()).zip(self.out) {
+            let mut sums = [simd.splat_f32s(0.0); 2];
+            for (a, b) in x.iter().zip(S::as_simd_f32s(row).0.as_chunks::<2>().0) {
+                sums[0] = simd.mul_add_e_f32s(a[0], b[0], sums[0]);
+                sums[1] = simd.mul_add_e_f32s(a[1], b[1], sums[1]);
             }
-        },
-    );
+            *out = simd.reduce_sum_f32s(simd.add_f32s(sums[0], sums[1]));
+        }
+    }
 }
 
 /// The sum of the rows, each times its weight.

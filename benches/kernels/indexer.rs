@@ -1,0 +1,66 @@
+//! Top-512 alone, and after the scores of 64 heads over paged FP8 keys.
+
+use half::bf16;
+use lockstream::internals::ops::*;
+use lockstream::internals::*;
+
+use crate::common::operands::{Batch, Operands, Span};
+use crate::timing::{BATCHES, Bench, PREFILL_ROWS, Work, calls_of};
+
+const HEADS: usize = 64;
+const PICKS: usize = 512;
+
+pub fn run(bench: &mut Bench) {
+    let cases = || {
+        [2, 8, 32, 256].into_iter().flat_map(|thousands| BATCHES.map(|batch| (thousands, batch)))
+    };
+    for (thousands, batch) in cases() {
+        let (keys, id) = (1024 * thousands, format!("topk/k{thousands}K/b{batch}"));
+        let bytes = batch * keys * 4;
+        bench.calls(&id, (Family::Decode, calls_of(4 * bytes)), Work::Bytes(bytes), |on, rec| {
+            let scores: Vec<f32> = (0..batch * keys).map(|_| on.normal()).collect();
+            indexer_topk(
+                rec,
+                &seeing(on, keys, batch).rows,
+                &on.upload(keys, &scores),
+                &mut on.zeros(batch, PICKS),
+            )
+        });
+    }
+    for (thousands, batch) in cases() {
+        let (keys, id) = (1024 * thousands, format!("indexer_decode/fp8/k{thousands}K/b{batch}"));
+        let bytes = batch * keys * 132;
+        bench.calls(&id, (Family::Decode, calls_of(4 * bytes)), Work::Bytes(bytes), |on, rec| {
+            let batch = seeing(on, keys, batch);
+            select(on, rec, &batch, &batch.rows)
+        });
+    }
+    for thousands in [2, 8, 32] {
+        let (keys, id) = (1024 * thousands, format!("indexer_prefill/fp8/k{thousands}K"));
+        let work = Work::Flops(PREFILL_ROWS * keys * HEADS * INDEX_DIM * 2);
+        bench.calls(&id, (Family::Prefill, 2), work, |on, rec| {
+            let batch = seeing(on, keys, 1);
+            select(on, rec, &batch, &on.upload(1, &batch.host.repeat(PREFILL_ROWS)))
+        });
+    }
+}
+
+/// Requests whose one row sees exactly this many keys.
+fn seeing(on: &Operands, keys: usize, requests: usize) -> Batch {
+    on.batch(&vec![Span { start: INDEX_RATIO * keys - 1, length: 1 }; requests], 0)
+}
+
+fn select(
+    on: &Operands,
+    rec: &mut Recording<bf16>,
+    batch: &Batch,
+    rows: &Matrix<Row>,
+) -> Result<()> {
+    let (count, pages) = (rows.rows(), on.entries(batch, RowFormat::KeyFp8, INDEX_RATIO));
+    let queries = IndexQueries {
+        heads: &on.values(count, HEADS * INDEX_DIM),
+        weights: &on.values(count, HEADS),
+    };
+    let keys = Paged { table: &batch.table, pages: &pages.rows };
+    indexer_select(rec, rows, queries, keys, &mut on.zeros(count, PICKS))
+}

@@ -1,0 +1,25 @@
+//! Times the kernels at DeepSeek-V4-Flash's shapes, and whole steps, on a card.
+//! docs/performance.md has the method.
+//!
+//! ```sh
+//! cargo bench --no-default-features --bench kernels -- [FILTER]
+//! ```
+
+mod attention;
+#[path = "../../tests/common/mod.rs"]
+mod common;
+mod dense;
+mod experts;
+mod indexer;
+mod step;
+mod timing;
+
+fn main() {
+    let mut bench = timing::Bench::new();
+    attention::run(&mut bench);
+    indexer::run(&mut bench);
+    experts::run(&mut bench);
+    dense::run(&mut bench);
+    step::run(&mut bench);
+    bench.print_table();
+}

@@ -1,0 +1,6 @@
+//! The whole model on the CPU.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod oracle;
+mod promise;

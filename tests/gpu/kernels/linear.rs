@@ -1,0 +1,113 @@
+use half::bf16;
+use lockstream::internals::ops::*;
+
+use super::*;
+
+fn projection(
+    on: &Operands,
+    family: Family,
+    x: &Matrix<bf16>,
+    weights: &Weights,
+    wide: bool,
+) -> Vec<Output> {
+    let (rows, cols) = (x.rows(), weights.outputs());
+    if wide {
+        let mut out = on.poisoned::<f32>(rows, cols);
+        on.run(family, |rec| linear(rec, x, weights, &mut out));
+        vec![Output::of("out", on, &out, FLOAT32)]
+    } else {
+        let mut out = on.poisoned::<bf16>(rows, cols);
+        on.run(family, |rec| linear(rec, x, weights, &mut out));
+        vec![Output::of("out", on, &out, BF16)]
+    }
+}
+
+fn token_counts() -> impl Strategy<Value = usize> {
+    prop_oneof![1..=9usize, 1..=300usize]
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_bf16_projection_takes_any_number_of_outputs() {
+    let outputs = prop_oneof![8..=70usize, 8..=9000usize];
+    let shapes = (families(), token_counts(), widths(2048), outputs, any::<bool>());
+    assert_matches_reference(12, shapes, |on, &(family, tokens, inputs, outputs, wide)| {
+        let weights = on.weights(WeightFormat::Bf16, [1, 1, outputs, inputs], 1.0);
+        projection(on, family, &on.values(tokens, inputs), &weights, wide)
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_fp8_projection_gives_each_group_its_own_inputs() {
+    let shapes = (
+        families(),
+        token_counts(),
+        widths(4096),
+        widths(2048),
+        one_of(&[1, 1, 2, 8]),
+        any::<bool>(),
+    );
+    assert_matches_reference(12, shapes, |on, &(family, tokens, inputs, outputs, groups, wide)| {
+        let weights = on.weights(WeightFormat::Fp8, [1, 1, groups * outputs, inputs], 1.0);
+        projection(on, family, &on.values(tokens, groups * inputs), &weights, wide)
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_shared_expert_is_clamped() {
+    let shapes = (families(), token_counts(), widths(4096), widths(3072));
+    assert_matches_reference(8, shapes, |on, &(family, tokens, inputs, outputs)| {
+        let weights = on.weights(WeightFormat::Fp8, [1, 2, outputs, inputs], 6.0);
+        let (x, mut out) = (on.values(tokens, inputs), on.poisoned::<bf16>(tokens, outputs));
+        on.run(family, |rec| swiglu(rec, &x, &weights, 10.0, &mut out));
+        vec![Output::of("out", on, &out, BF16)]
+    });
+}
+
+/// Against the unit vectors, a product is the weights themselves, with no sum to excuse an error.
+#[test]
+#[ignore = "needs a GPU"]
+fn every_code_and_scale_is_widened_exactly() {
+    let unit: Vec<bf16> = (0..128 * 128).map(|i| bf16::from(u8::from(i % 129 == 0))).collect();
+    let finite_e4m3 = |i: usize| if i % 128 == 127 { 0 } else { i as u8 };
+    let power = |i: usize| 64 + (i % usize::from(WeightFormat::LARGEST_SCALE - 63)) as u8;
+    for format in [WeightFormat::Fp8, WeightFormat::Mxfp4, WeightFormat::Nvfp4] {
+        assert_matches_reference(1, Just(format), |on, _| {
+            let mut weights =
+                Weights::zeros(&on.device, "weights", format, [1, 1, 128 * 112, 128]).unwrap();
+            let fill = |to: &mut Matrix<u8>, byte: &dyn Fn(usize) -> u8| {
+                let bytes: Vec<u8> = (0..to.rows() * to.cols()).map(byte).collect();
+                on.device.write(to.buffer_mut(), &bytes).unwrap();
+            };
+            let any_byte = |i: usize| (i + i / 256) as u8;
+            fill(
+                &mut weights.values,
+                if format == WeightFormat::Fp8 { &finite_e4m3 } else { &any_byte },
+            );
+            fill(
+                &mut weights.scales,
+                if format == WeightFormat::Nvfp4 { &finite_e4m3 } else { &power },
+            );
+            if format == WeightFormat::Nvfp4 {
+                weights.factors = on.upload(1, &[0.375]);
+            }
+            let mut outputs =
+                projection(on, Family::Decode, &on.upload(128, &unit), &weights, true);
+            (outputs[0].tolerance, outputs[0].width) = (0.0, 64);
+            outputs
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_row_is_normalised() {
+    assert_matches_reference(5, (1..40usize, widths(7168)), |on, &(rows, width)| {
+        let (x, mut out) = (on.between(rows, width, -30.0, 50.0), on.poisoned::<bf16>(rows, width));
+        let norm = on.norm(width);
+        on.run(Family::Decode, |rec| rms_norm(rec, &x, &norm, &mut out));
+        vec![Output::of("out", on, &out, BF16)]
+    });
+}

@@ -1,0 +1,7 @@
+//! The forward pass against transformers.
+
+#[test]
+#[ignore = "needs a GPU, and checkpoints from tools/oracle"]
+fn the_kernels_are_near_the_oracles() {
+    crate::common::oracle::assert_rounded_model_is_near(&crate::gpu());
+}

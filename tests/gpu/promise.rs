@@ -1,0 +1,45 @@
+//! Same request, same tokens.
+
+use std::path::Path;
+
+use lockstream::internals::Checkpoint;
+
+use crate::common::promise::{Scale, Subject, promise_tests, small_random_model};
+use crate::gpu;
+
+/// Flash's width with one layer of each kind, where batches change the tiles and prompts outgrow
+/// top-512. Fewer experts and tokens let several of these fit a card.
+fn wide_random_model() -> Checkpoint {
+    let mut config = Checkpoint::open_dummy(Path::new("configs/flash")).unwrap().config().clone();
+    (config.num_hidden_layers, config.num_hash_layers, config.compress_ratios) =
+        (3, 1, vec![0, 4, 128]);
+    (config.n_routed_experts, config.vocab_size) = (32, 8192);
+    Checkpoint::dummy(config)
+}
+
+fn subjects() -> [Subject; 2] {
+    let small = Scale { cases: 8, requests: 24, prompt: 400 };
+    let wide = Scale { cases: 3, requests: 24, prompt: 2560 };
+    [
+        Subject {
+            device: gpu(),
+            checkpoint: small_random_model(),
+            fp8_index_keys: true,
+            scale: small,
+        },
+        Subject {
+            device: gpu(),
+            checkpoint: wide_random_model(),
+            fp8_index_keys: false,
+            scale: wide,
+        },
+    ]
+}
+
+promise_tests!(subjects(), #[ignore = "needs a GPU"]);
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_replayed_graph_equals_eager_launches() {
+    assert_same(|options| options.cuda_graph = true, ALONE);
+}
