@@ -69,7 +69,7 @@ impl Tiling {
         };
         let mut tiling =
             (usable.clone().find(|tiling| blocks(tiling) >= work.multiprocessors * 7 / 8))
-                .or(usable.last())
+                .or(usable.clone().next_back())
                 .expect("the smallest tile always fits");
 
         // Where a decode launch has blocks to spare, two that share an SM hide each other's start.
@@ -139,7 +139,7 @@ fn splits(family: Family, weights: Shape) -> usize {
     let few_blocks = weights.count * weights.halves * weights.outputs <= 2048;
     let wanted = match family {
         Family::Prefill => 1,
-        Family::Decode if few_blocks && weights.format != WeightFormat::Bf16 => 8,
+        Family::Decode if few_blocks && weights.format == WeightFormat::Fp8 => 8,
         Family::Decode => 4,
     };
     wanted.min(1 << (weights.inputs / SLAB).trailing_zeros())
