@@ -1,28 +1,32 @@
-// What the attention kernel and the merge of its splits share.
+// What the two kernels of sparse attention share.
+//
+// `attention_odds` cuts a row's keys among warps, and `attention_values` its output channels, so
+// how either is dealt to blocks cannot show in a result. Logits are in base two, and a tile's odds
+// are relative to a whole-numbered peak; bringing tiles to one peak is then exact.
 #pragma once
 
-#include "common.cuh"
+#include "cache_rows.cuh"
+#include "widen.cuh"
 
-// Softmax runs in base two.
 constexpr float LOG2_E = 1.4426950408889634f;
+constexpr int NO_PEAK = -(1 << 24);
+constexpr int ALL_HEAD_TILES = ceil_div(HEADS, 16);
+constexpr int HEAD_BLOCKS = ceil_div(ALL_HEAD_TILES, HEAD_TILES);
+// Runs of 64 channels. The last is the rotated part, and each other has one scale.
+constexpr int GROUPS = HEAD_DIM / 64;
 
-// One split's result for one head.
-struct Partial {
-  float sums[HEAD_DIM];  // Of odds times value. Unwritten if the split has no keys.
-  float peak;            // The largest logit, to which the odds are relative.
-  float total;           // Of the odds.
-  float unused[2];
-};
+__device__ inline int warp() { return threadIdx.x / 32; }
+__device__ inline int lane() { return threadIdx.x % 32; }
+__device__ inline int g() { return lane() / 4; }
+__device__ inline int t() { return lane() % 4; }
 
-// Divides N adjacent sums by the softmax's denominator, in which the sink counts once; undoes the
-// query's rotation; and stores them.
-template <int N>
-__device__ inline void finish_head(Pack<float, N> sums, float peak, float total, float sink,
-                                   int channel, const float* turns, bf16* out) {
-  const float scale = 1.f / (total + exp2f(sink * LOG2_E - peak));
-#pragma unroll
-  for (int i = 0; i < N; ++i) sums[i] *= scale;
-  const int rotated = channel - (HEAD_DIM - ROPE_DIM);
-  if (rotated >= 0) rotate(sums, turns + rotated, -1.f);
-  store(out + channel, sums);
+__device__ inline int window_of(const Row& row) { return min(max(row.position + 1, 0), WINDOW); }
+
+// A row's keys are its window, oldest first, and then its entries.
+__device__ inline int key_count(const Row& row) {
+  const int visible = RATIO ? max(row.position + 1, 0) / max(RATIO, 1) : 0;
+  return window_of(row) + (PICKS ? min(visible, PICKS) : visible);
 }
+
+// Lane t of `attention_values` needs keys 2t and 2t + 1 of each eight, and finds them adjacent.
+__device__ inline int scale_place(int key) { return key % 8 / 2 * 8 + key / 8 * 2 + key % 2; }

@@ -7,8 +7,16 @@
 #include "params.h"
 #include "ptx.cuh"
 
-#define KERNEL(name, Params) \
-  extern "C" __global__ void __launch_bounds__(THREADS) name(const __grid_constant__ Params p)
+// A kernel that defines PARTS runs in clusters of that many blocks along x.
+#if PARTS > 1
+#define CLUSTER __cluster_dims__(PARTS, 1, 1)
+#else
+#define CLUSTER
+#endif
+
+#define KERNEL(name, Params)                                    \
+  extern "C" __global__ void CLUSTER __launch_bounds__(THREADS) \
+      name(const __grid_constant__ Params p)
 
 constexpr u32 ALL_LANES = 0xffffffff;
 constexpr int WARPS = THREADS / 32;
@@ -132,28 +140,34 @@ __device__ inline T block_max(T x, T lowest) {
   return block_reduce(x, lowest, [](T y) { return warp_max(y); });
 }
 
-// The sum of x over the threads before this one.
-__device__ inline u32 block_sum_before(u32 x) {
-  __shared__ u32 of_warp[WARPS];
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
-  u32 through = x;
+// The sum of x over the lanes up to and including this one.
+__device__ inline u32 warp_sum_through(u32 x) {
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
-    const u32 below = __shfl_up_sync(ALL_LANES, through, step);
-    if (lane >= step) through += below;
+    const u32 below = __shfl_up_sync(ALL_LANES, x, step);
+    if (threadIdx.x % 32 >= step) x += below;
   }
+  return x;
+}
+
+// The sum of x over the threads before this one, and if asked for over all of them. A barrier must
+// stand between two calls, since the second overwrites what slower warps read in the first.
+__device__ inline u32 block_sum_before(u32 x, u32* total = nullptr) {
+  __shared__ u32 of_warp[WARPS];
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const u32 through = warp_sum_through(x);
   if (lane == 31) of_warp[warp] = through;
   __syncthreads();
-  const u32 earlier = __reduce_add_sync(ALL_LANES, lane < warp ? of_warp[lane] : 0);
-  __syncthreads();  // The next call overwrites what slower warps still read.
-  return earlier + through - x;
+  const u32 other = lane < WARPS ? of_warp[lane] : 0;
+  if (total) *total = __reduce_add_sync(ALL_LANES, other);
+  return __reduce_add_sync(ALL_LANES, lane < warp ? other : 0) + through - x;
 }
 
 __device__ inline float inverse_rms(float squares, int width, float eps) {
-  return rsqrtf(squares / width + eps);
+  return rsqrtf(squares * (1.f / width) + eps);
 }
 
-__device__ inline float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
+__device__ inline float sigmoid(float x) { return __fdividef(1.f, 1.f + expf(-x)); }
 
 // Rotates adjacent pairs by the (cos, sin) pairs at `turns`; backwards if `direction` is -1.
 template <int N>

@@ -1,8 +1,7 @@
-// Adds a token's routed experts in the order of their choice, then the shared expert.
+// Adds a token's routed experts in the order of their choice.
 //
 //   ids     i32  [tokens, CHOSEN]          read; a negative id adds nothing
 //   routed  bf16 [tokens, CHOSEN, WIDTH]   read
-//   shared  bf16 [tokens, WIDTH]           read, unless null
 //   out     bf16 [tokens, WIDTH]           written in full
 
 #include "common.cuh"
@@ -14,15 +13,13 @@ KERNEL(expert_sum, ExpertSumParams) {
   if (channel >= WIDTH) return;
 
   Pack<float, 8> sum = {};
-  const auto add = [&](const bf16* row, bool counts) {
-    const auto term = load<8>(row + channel);  // Loaded either way, so as not to wait for the id.
-#pragma unroll
-    for (int i = 0; i < 8; ++i) sum[i] += counts ? term[i] : 0.f;
-  };
 #pragma unroll
   for (int rank = 0; rank < CHOSEN; ++rank) {
-    add(p.routed + (token * CHOSEN + rank) * WIDTH, p.ids[token * CHOSEN + rank] >= 0);
+    const i64 choice = token * CHOSEN + rank;
+    const auto term = load<8>(p.routed + choice * WIDTH + channel);  // Without waiting for the id.
+    const bool counts = p.ids[choice] >= 0;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sum[i] += counts ? term[i] : 0.f;
   }
-  if (p.shared) add(p.shared + token * WIDTH, true);
   store(p.out + token * WIDTH + channel, sum);
 }

@@ -5,11 +5,25 @@
 
 constexpr int SLICES = WIDTH / HC_SLICE;
 
-// Lane i gets output i of one token's projection, after normalisation. A whole warp calls this.
+// Lane i gets output FIRST + i % COUNT of one token's projection, after normalisation. A whole warp
+// calls this, and the lanes that get the same output share its slices.
+template <int FIRST, int COUNT>
 __device__ inline float hc_projection(const float* parts, i64 token, float eps) {
-  const float* mine = parts + token * SLICES * HC_PARTS + min(threadIdx.x % 32, HC_PARTS - 1);
-  float sum = 0.f;
+  constexpr int SHARERS = 32 / COUNT;
+  const int lane = threadIdx.x % 32;
+  float sum = 0.f, squares = 0.f;
 #pragma unroll
-  for (int slice = 0; slice < SLICES; ++slice) sum += mine[slice * HC_PARTS];
-  return sum * inverse_rms(__shfl_sync(ALL_LANES, sum, HC_PARTS - 1), STREAMS * WIDTH, eps);
+  for (int first = 0; first < SLICES; first += SHARERS) {
+    const int slice = first + lane / COUNT;
+    if (SLICES % SHARERS != 0 && slice >= SLICES) break;
+    const float* own = parts + (token * SLICES + slice) * HC_PARTS;
+    sum += own[FIRST + lane % COUNT];
+    squares += own[HC_PARTS - 1];
+  }
+#pragma unroll
+  for (int step = COUNT; step < 32; step *= 2) {
+    sum += __shfl_xor_sync(ALL_LANES, sum, step);
+    squares += __shfl_xor_sync(ALL_LANES, squares, step);
+  }
+  return sum * inverse_rms(squares, STREAMS * WIDTH, eps);
 }

@@ -10,23 +10,29 @@
 
 KERNEL(hc_collapse, HcCollapseParams) {
   const float scale = load_weight(p.scale), base = load_weight(p.base + threadIdx.x % STREAMS);
+  const Norm norm(p.norm);
   wait_for_producers();
   const i64 token = blockIdx.x;
 
-  const float mine = sigmoid(scale * hc_projection(p.parts, token, p.eps) + base) + p.hc_eps;
-  float shares[STREAMS];
-#pragma unroll
-  for (int s = 0; s < STREAMS; ++s) shares[s] = __shfl_sync(ALL_LANES, mine, s);
-
-  const auto collapsed = [&](int channel) {
-    Pack<float, 8> sum = {};
+  Pack<u32, 4> streams[OWN][STREAMS];  // Loaded first, so as not to wait for their weights.
+  for_own_channels([&](int i, int channel) {
 #pragma unroll
     for (int s = 0; s < STREAMS; ++s) {
-      const auto x = load<8>(p.streams + (token * STREAMS + s) * WIDTH + channel);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sum[i] = fmaf(shares[s], x[i], sum[i]);
+      streams[i][s] = load_pack<u32, 4>(p.streams + (token * STREAMS + s) * WIDTH + channel);
     }
-    return sum;
-  };
-  normalise_row(collapsed, p.norm, p.eps, p.out + token * WIDTH);
+  });
+  const float mine =
+      sigmoid(scale * hc_projection<0, STREAMS>(p.parts, token, p.eps) + base) + p.hc_eps;
+
+  Pack<float, 8> sums[OWN] = {};
+#pragma unroll
+  for (int s = 0; s < STREAMS; ++s) {
+    const float share = __shfl_sync(ALL_LANES, mine, s);
+    for_own_channels([&](int i, int) {
+      const auto x = unpack(streams[i][s]);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) sums[i][j] = fmaf(share, x[j], sums[i][j]);
+    });
+  }
+  norm.write(sums, p.eps, p.out + token * WIDTH);
 }

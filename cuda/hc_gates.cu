@@ -12,21 +12,29 @@
 static_assert(THREADS == 32 && STREAMS == 4);
 
 KERNEL(hc_gates, HcGatesParams) {
+  const int lane = threadIdx.x;
+  const float gate_scale = load_weight(p.scale + 1), mix_scale = load_weight(p.scale + 2);
+  const float gate_base = load_weight(p.base + STREAMS + lane % STREAMS);
+  const float mix_base = load_weight(p.base + 2 * STREAMS + lane % 16);
   wait_for_producers();
-  const int lane = threadIdx.x, cell = 2 * STREAMS + lane % 16;
-  const float projected = hc_projection(p.parts, blockIdx.x, p.eps);
-  float* gates = p.gates + i64(blockIdx.x) * HC_GATES;
-  if (lane / STREAMS == 1) {
-    gates[lane - STREAMS] = 2.f * sigmoid(p.scale[1] * projected + p.base[lane]);
-  }
+  const float gate =
+      gate_scale * hc_projection<STREAMS, STREAMS>(p.parts, blockIdx.x, p.eps) + gate_base;
+  float mix = mix_scale * hc_projection<2 * STREAMS, 16>(p.parts, blockIdx.x, p.eps) + mix_base;
 
-  float mix = p.scale[2] * __shfl_sync(ALL_LANES, projected, cell) + p.base[cell];
   mix = expf(mix - warp_max<4>(mix));
   mix = mix / warp_sum<4>(mix) + p.hc_eps;
-  for (int round = 0; round < max(p.rounds, 1); ++round) {
-    if (round > 0) mix /= warp_sum<4>(mix) + p.hc_eps;
-    const float pair = mix + __shfl_xor_sync(ALL_LANES, mix, 4);
-    mix /= pair + __shfl_xor_sync(ALL_LANES, pair, 8) + p.hc_eps;
+  // Lanes `step` apart hold a line. Its three other cells are fetched at once, not in two rounds.
+  const auto balance = [&](int step) {
+    const auto other = [&](int i) { return __shfl_xor_sync(ALL_LANES, mix, i * step); };
+    mix = __fdividef(mix, (mix + other(1)) + (other(2) + other(3)) + p.hc_eps);
+  };
+  balance(STREAMS);
+  for (int round = 1; round < p.rounds; ++round) {
+    balance(1);
+    balance(STREAMS);
   }
+
+  float* gates = p.gates + i64(blockIdx.x) * HC_GATES;
+  if (lane < STREAMS) gates[lane] = 2.f * sigmoid(gate);
   if (lane < 16) gates[STREAMS + lane] = mix;
 }

@@ -1,10 +1,11 @@
-// A hyper-connection's first half: if UPDATED, writes a sublayer's result back into the streams;
+// A hyper-connection's first half: if TERMS > 0, writes a sublayer's result back into the streams;
 // then projects them, one slice of channels at a time.
 //
 //   weights  f32  [OUTPUTS, STREAMS, WIDTH]            read
-//   update   bf16 [count, WIDTH]                       read if UPDATED
-//   gates    f32  [count, HC_GATES]                    read if UPDATED
-//   streams  bf16 [count, STREAMS, WIDTH]              read, and if UPDATED rewritten
+//   terms    bf16 [count, TERMS, WIDTH]                read: the result is their sum,
+//   extra    bf16 [count, WIDTH]                       and if EXTRA that of this too
+//   gates    f32  [count, HC_GATES]                    read
+//   streams  bf16 [count, STREAMS, WIDTH]              read, and if TERMS > 0 rewritten
 //   parts    f32  [count, WIDTH / HC_SLICE, HC_PARTS]  written in full; unused products are zero
 //
 // A warp owns 32 channels of all four streams, and keeps their weights in registers while it walks
@@ -16,10 +17,10 @@
 static_assert(THREADS == HC_SLICE);
 
 constexpr int TILES = ceil_div(OUTPUTS, 8);
-constexpr int TERMS = 3;
+constexpr int PIECES = 3;
 using Pairs = Pack<u32, 4>;
 
-__device__ inline void load_terms(const float* from, bool present, Pairs (&terms)[TERMS]) {
+__device__ inline void load_pieces(const float* from, bool present, Pairs (&pieces)[PIECES]) {
   Pack<float, 8> rest = {};
   if (present) {
     const float4* quads = reinterpret_cast<const float4*>(from);
@@ -27,17 +28,25 @@ __device__ inline void load_terms(const float* from, bool present, Pairs (&terms
     rest = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
   }
 #pragma unroll
-  for (int term = 0; term < TERMS; ++term) {
-    terms[term] = pack(rest);
-    const auto taken = unpack(terms[term]);
+  for (int piece = 0; piece < PIECES; ++piece) {
+    pieces[piece] = pack(rest);
+    const auto taken = unpack(pieces[piece]);
 #pragma unroll
     for (int i = 0; i < 8; ++i) rest[i] -= taken[i];
   }
 }
 
-__device__ inline void write_back(Pairs (&x)[STREAMS], const bf16* update, const float* gates) {
-  const auto y = load<8>(update);
-  const auto gate = load<HC_GATES>(gates);
+__device__ inline void write_back(Pairs (&x)[STREAMS], const HcProjectParams& p, i64 token,
+                                  int channel) {
+  Pack<float, 8> y = {};
+#pragma unroll
+  for (int i = 0; i < TERMS + EXTRA; ++i) {
+    const bf16* row = i < TERMS ? p.terms + (token * TERMS + i) * WIDTH : p.extra + token * WIDTH;
+    const auto term = load<8>(row + channel);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) y[j] += term[j];
+  }
+  const auto gate = load<HC_GATES>(p.gates + token * HC_GATES);
   Pack<float, 8> old[STREAMS];
 #pragma unroll
   for (int from = 0; from < STREAMS; ++from) old[from] = unpack(x[from]);
@@ -61,12 +70,12 @@ KERNEL(hc_project, HcProjectParams) {
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int channel = blockIdx.x * HC_SLICE + 32 * warp + 8 * t;
 
-  Pairs weights[TILES][STREAMS][TERMS];
+  Pairs weights[TILES][STREAMS][PIECES];
 #pragma unroll
   for (int i = 0; i < TILES * STREAMS; ++i) {
     const int output = i / STREAMS * 8 + g, stream = i % STREAMS;
-    load_terms(p.weights + (output * STREAMS + stream) * WIDTH + channel, output < OUTPUTS,
-               weights[i / STREAMS][stream]);
+    load_pieces(p.weights + (output * STREAMS + stream) * WIDTH + channel, output < OUTPUTS,
+                weights[i / STREAMS][stream]);
   }
   wait_for_producers();
 
@@ -82,8 +91,8 @@ KERNEL(hc_project, HcProjectParams) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const i64 token = first + 8 * half + g;
-      if (UPDATED && token < p.count) {
-        write_back(x[half], p.update + token * WIDTH + channel, p.gates + token * HC_GATES);
+      if (TERMS > 0 && token < p.count) {
+        write_back(x[half], p, token, channel);
 #pragma unroll
         for (int s = 0; s < STREAMS; ++s) {
           *reinterpret_cast<Pairs*>(p.streams + (token * STREAMS + s) * WIDTH + channel) =
@@ -97,19 +106,19 @@ KERNEL(hc_project, HcProjectParams) {
       if (t == 0) of_warp[warp][8 * half + g][HC_PARTS - 1] = squares;
     }
 
-    float sums[(HC_PARTS - 1) / 8][4] = {};
+    float sums[PIECES][(HC_PARTS - 1) / 8][4] = {};
 #pragma unroll
-    for (int term = TERMS - 1; term >= 0; --term) {  // Small terms first, while they still count.
-#pragma unroll
-      for (int i = 0; i < 2 * STREAMS * TILES; ++i) {
-        const int n = i % TILES, k = i / TILES % 2 * 2, s = i / TILES / 2;
-        const Pairs &top = x[0][s], &bottom = x[1][s], &w = weights[n][s][term];
-        mma(sums[n], top[k], bottom[k], top[k + 1], bottom[k + 1], w[k], w[k + 1]);
-      }
+    for (int i = 0; i < 2 * STREAMS * TILES * PIECES; ++i) {
+      const int piece = i % PIECES, n = i / PIECES % TILES, step = i / PIECES / TILES;
+      const Pairs &top = x[0][step / 2], &bottom = x[1][step / 2], &w = weights[n][step / 2][piece];
+      const int k = step % 2 * 2;
+      mma(sums[piece][n], top[k], bottom[k], top[k + 1], bottom[k + 1], w[k], w[k + 1]);
     }
 #pragma unroll
     for (int i = 0; i < (HC_PARTS - 1) / 2; ++i) {
-      of_warp[warp][i % 4 / 2 * 8 + g][i / 4 * 8 + 2 * t + i % 2] = sums[i / 4][i % 4];
+      const int n = i / 4, j = i % 4;
+      of_warp[warp][j / 2 * 8 + g][8 * n + 2 * t + j % 2] =
+          sums[0][n][j] + (sums[1][n][j] + sums[2][n][j]);
     }
     __syncthreads();
 

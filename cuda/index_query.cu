@@ -1,4 +1,4 @@
-// Rotates the indexer's queries, and if HADAMARD transforms them as FP8 keys are.
+// Rotates the indexer's queries, and gives them the Hadamard transform that FP8 keys have.
 //
 //   rope     f32  [rows, ROPE_DIM]           read
 //   queries  bf16 [rows, HEADS, INDEX_DIM]   rewritten in place; `count` is rows * HEADS
@@ -15,5 +15,5 @@ KERNEL(index_query, IndexQueryParams) {
   bf16* mine = p.queries + head * INDEX_DIM + channel;
   Quad x = load<4>(mine);
   if (rotated >= 0) rotate(x, p.rope + head / HEADS * ROPE_DIM + rotated);
-  store(mine, HADAMARD ? hadamard(x) : x);
+  store(mine, hadamard(x));
 }

@@ -23,6 +23,12 @@
 // The value of `Row.token` that stands for the slot's latest draw.
 #define LAST_DRAWN -1
 
+// Entries in a traced kernel's log of its launches.
+#define TRACE_LENGTH 1024
+
+// Attention takes keys in tiles of this many.
+#define KEY_TILE 32
+
 typedef unsigned short bf16;
 
 // One token of a step. The rows of one request are adjacent and in order: a run.
@@ -88,7 +94,8 @@ struct RopeTableParams {
 
 struct HcProjectParams {
   const float* weights;
-  const bf16* update;
+  const bf16* terms;
+  const bf16* extra;
   const float* gates;
   bf16* streams;
   float* parts;
@@ -119,7 +126,7 @@ struct HcGatesParams {
 struct LinearParams {
   struct PackedWeights weights;
   const bf16* x;
-  void* out;
+  void* out[3];
   int count;
   float limit;
 };
@@ -173,13 +180,12 @@ struct IndexerScoresParams {
   const int* page_table;
   const bf16* queries;
   const float* head_weights;
+  const float* rope;
   const unsigned char* pages;
   float* scores;
   long long page_stride;
   int table_width;
   int score_width;
-  int count;
-  int workers;
   int skip_up_to;
 };
 
@@ -190,30 +196,49 @@ struct IndexerTopkParams {
   int score_width;
 };
 
-struct SparseAttentionParams {
+// Where a tile's keys lie (null for none), and their scales as bf16 multipliers: for each 64
+// channels, in the order of `scale_place`.
+struct KeyTile {
+  const unsigned char* keys[KEY_TILE];
+  bf16 multipliers[HEAD_DIM / 64][KEY_TILE];
+};
+
+// The odds of a tile's keys for 16 heads, as two mma fragments for each lane. A head's are
+// relative to 2^peak.
+struct OddsTile {
+  unsigned odds[2][32][4];
+  int peaks[16];
+};
+
+struct AttentionOddsParams {
   const struct Row* rows;
   const int* page_table;
   const int* picked;
   const bf16* queries;
   const float* rope;
-  const float* sink;
   const unsigned char* fresh;
   const unsigned char* ring;
   const unsigned char* pages;
-  bf16* out;
-  float* partials;
+  struct KeyTile* keys;
+  struct OddsTile* odds;
   long long fresh_stride;
   long long ring_stride;
   long long page_stride;
   int table_width;
+  int first_row;
+  int tiles;
   float eps;
 };
 
-struct AttentionMergeParams {
-  const float* partials;
+struct AttentionValuesParams {
+  const struct Row* rows;
+  const struct KeyTile* keys;
+  const struct OddsTile* odds;
   const float* rope;
   const float* sink;
   bf16* out;
+  int first_row;
+  int tiles;
 };
 
 struct RouteParams {
@@ -240,6 +265,7 @@ struct ExpertLinearParams {
   const int* members;
   const float* shares;
   const bf16* x;
+  struct PackedWeights next;
   bf16* out;
   float limit;
 };
@@ -247,7 +273,6 @@ struct ExpertLinearParams {
 struct ExpertSumParams {
   const int* ids;
   const bf16* routed;
-  const bf16* shared;
   bf16* out;
 };
 
@@ -270,4 +295,10 @@ struct FillRandomParams {
   unsigned long long seed;
   float low;
   float high;
+};
+
+struct ReadAllParams {
+  const void* from;
+  unsigned* folds;
+  unsigned long long chunks;
 };

@@ -5,12 +5,14 @@
 //
 //   WEIGHT_TILES, TOKEN_TILES   a warp's tiles of 16 weight rows, and of 8 tokens
 //   WEIGHT_WARPS, TOKEN_WARPS   warps along each
-//   SPLITS                      warps along the sum
+//   TOKEN_ROWS                  tokens that a block has room for; below 8 in a tiny batch
+//   PARTS, SPLITS               a cluster's blocks along the sum, and a block's warps along it
 //   DEPTH, STAGES               inputs in one stage of the copy pipeline, and stages
+//   STREAMED                    whether weights are used at one moment only, so need not stay in L2
 //
-// The sum runs over slabs of 64 inputs. Split s adds slabs s, s + SPLITS, ... in order, and the
-// splits are then added in order. So SPLITS alone shapes a result's bits, and the rest of the
-// tiling is free to follow the batch.
+// The inputs are cut into PARTS equal stretches, and those into slabs of 64. Split s adds slabs s,
+// s + SPLITS, ... in order; then all splits of all parts are added in order. So PARTS and SPLITS
+// alone shape a result's bits, and the rest of the tiling is free to follow the batch.
 //
 // Weights are the 16-row operand of the mma, so that a lone token wastes only 8 columns. Which
 // row stands where in that operand is free, so each lane is given adjacent outputs to store.
@@ -22,20 +24,21 @@ using Format = FORMAT;
 
 constexpr int SLAB = 64;
 constexpr int HALVES = GATED ? 2 : 1;
-constexpr int BLOCK_TOKENS = 8 * TOKEN_TILES * TOKEN_WARPS;
 constexpr int LANE_OUTPUTS = 2 * WEIGHT_TILES / HALVES;
 constexpr int BLOCK_OUTPUTS = 8 * LANE_OUTPUTS * WEIGHT_WARPS;
-constexpr int ROUNDS = INPUTS / DEPTH;
+constexpr int ROUNDS = INPUTS / PARTS / DEPTH;
+constexpr int AHEAD = STAGES >= ROUNDS ? ROUNDS : STAGES - 1;  // Rounds in flight.
+constexpr int TERMS = PARTS * SPLITS;
 
 constexpr int ROW_BYTES = INPUTS * Format::BITS / 8;
-constexpr int BLOCK_SCALES = Format::BLOCK_SCALES ? INPUTS / 128 : 1;
+constexpr int BLOCK_SCALES = Format::BLOCK_SCALES ? INPUTS / PARTS / 128 : 1;
 constexpr int ROW_SCALES = INPUTS / SLAB * Format::SLAB_SCALES;
-constexpr int STAGE_SCALES = ROW_SCALES / ROUNDS;
+constexpr int STAGE_SCALES = DEPTH / SLAB * Format::SLAB_SCALES;
 constexpr int SCALE_UNITS = STAGE_SCALES > 16 ? STAGE_SCALES / 16 : 1;  // Copies for a row.
 constexpr int SCALE_UNIT = STAGE_SCALES ? STAGE_SCALES / SCALE_UNITS : 4;
 
 static_assert(WARPS == WEIGHT_WARPS * TOKEN_WARPS * SPLITS);
-static_assert(INPUTS % DEPTH == 0 && DEPTH % (SLAB * SPLITS) == 0 && STAGES >= 2);
+static_assert(INPUTS % (PARTS * DEPTH) == 0 && DEPTH % (SLAB * SPLITS) == 0 && AHEAD > 0);
 static_assert(STAGE_SCALES % 4 == 0, "cp.async moves at least four bytes");
 
 // ROWS rows of a stage, of which a lane reads RUN adjacent ones. The 16-byte chunks are permuted so
@@ -55,7 +58,7 @@ struct StageRows {
 };
 
 struct alignas(128) Stage {
-  using Tokens = StageRows<BLOCK_TOKENS, 1, 16>;
+  using Tokens = StageRows<TOKEN_ROWS, 1, 16>;
   using Weights = StageRows<BLOCK_OUTPUTS, LANE_OUTPUTS, Format::BITS>;
   Tokens tokens;
   Weights weights[HALVES];
@@ -69,11 +72,15 @@ struct alignas(128) Stage {
 
 using Sums = float[WEIGHT_TILES][TOKEN_TILES][4];
 
+// A lane's sums for one token, and how many tokens it has.
+using Column = Pack<float, 2 * WEIGHT_TILES>;
+constexpr int LANE_TOKENS = smaller(2 * TOKEN_TILES, TOKEN_ROWS);
+
 struct ProductMemory {
   union {
     Stage stages[STAGES];
-    // Later splits leave their sums here, once the stages are drained.
-    float handed[SPLITS > 1 ? SPLITS - 1 : 1][SPLITS > 1 ? sizeof(Sums) / 4 : 1][THREADS / SPLITS];
+    // Each split leaves its sums here, once the stages are drained.
+    Column handed[TERMS > 1 ? SPLITS : 1][TERMS > 1 ? LANE_TOKENS : 1][THREADS / SPLITS];
   };
   u8 block_scales[WEIGHT_WARPS][HALVES][BLOCK_SCALES];
 };
@@ -96,63 +103,81 @@ __device__ inline void for_each_item(Visit visit) {
 
 class Product {
  public:
-  // Starts fetching outputs `first_output` onwards of one matrix of a stack. Reads only weights.
+  // Outputs `first_output` onwards of one matrix of a stack. Reads only weights.
   __device__ Product(const PackedWeights& weights, int matrix, int first_output)
       : memory_(shared_memory<ProductMemory>()), first_output_(first_output) {
     const i64 first_row = i64(matrix) * HALVES * OUTPUTS + first_output;
-    values_ = weights.values + first_row * ROW_BYTES;
-    scales_ = weights.scales + first_row * ROW_SCALES;
-#pragma unroll
-    for (int round = 0; round < smaller(STAGES - 1, ROUNDS); ++round) {
-      fetch_weights(memory_.stages[round], round);
-    }
+    values_ = weights.values + first_row * ROW_BYTES + part() * (ROW_BYTES / PARTS);
+    scales_ = weights.scales + first_row * ROW_SCALES + part() * (ROW_SCALES / PARTS);
 #pragma unroll
     for (int half = 0; half < HALVES; ++half) {
       factors_[half] = Format::RESTORE;
       if (Format::FACTORS) factors_[half] *= load_weight(weights.factors + matrix * HALVES + half);
     }
-    if constexpr (Format::BLOCK_SCALES) {
-      for (int i = threadIdx.x; i < WEIGHT_WARPS * HALVES * BLOCK_SCALES; i += THREADS) {
-        const int column = i % BLOCK_SCALES, half = i / BLOCK_SCALES % HALVES;
-        const int warp = i / BLOCK_SCALES / HALVES;
-        const int row = half * OUTPUTS + min(first_output + 8 * LANE_OUTPUTS * warp, OUTPUTS - 1);
-        memory_.block_scales[warp][half][column] =
-            load_weight(weights.scales + row / 128 * BLOCK_SCALES + column);
-      }
+  }
+
+  // Starts fetching, before the tokens are ready. Reads only weights.
+  __device__ void prefetch() {
+    constexpr int ALL = WEIGHT_WARPS * HALVES * BLOCK_SCALES,
+                  OWN = Format::BLOCK_SCALES ? ceil_div(ALL, THREADS) : 0;
+    u8 scales[OWN + 1];  // Loaded first, so as not to queue behind the weights.
+#pragma unroll
+    for (int j = 0; j < OWN; ++j) {
+      const int i = min(threadIdx.x + j * THREADS, ALL - 1), column = i % BLOCK_SCALES;
+      const int half = i / BLOCK_SCALES % HALVES, warp = i / BLOCK_SCALES / HALVES;
+      const int row = half * OUTPUTS + min(first_output_ + 8 * LANE_OUTPUTS * warp, OUTPUTS - 1);
+      scales[j] = load_weight(scales_ + (row / 128 * PARTS + part()) * BLOCK_SCALES + column);
+    }
+#pragma unroll
+    for (int round = 0; round < AHEAD; ++round) fetch_weights(memory_.stages[round], round);
+#pragma unroll
+    for (int j = 0; j < OWN; ++j) {
+      if (threadIdx.x + j * THREADS < ALL)
+        (&memory_.block_scales[0][0][0])[threadIdx.x + j * THREADS] = scales[j];
     }
   }
 
   // `row_of(token)` gives the row of `x` for each of the block's tokens, or a negative number for
   // one that is absent. `emit(token, output, values, up)` gets LANE_OUTPUTS adjacent results, also
   // of absent tokens and past the last output; if GATED, `values` is the gate and `up` the rest.
-  template <class RowOf, class Emit>
+  template <bool PREFETCHED, class RowOf, class Emit>
   __device__ void run(const bf16* x, RowOf row_of, Emit emit) {
-    int rows[ceil_div(BLOCK_TOKENS * TOKEN_CHUNKS, THREADS)];
-    for_each_item<BLOCK_TOKENS, TOKEN_CHUNKS>(
-        [&](int i, int token, int) { rows[i] = row_of(token); });
+    static_assert(PREFETCHED || !Format::BLOCK_SCALES);
+    x += part() * (INPUTS / PARTS);
+    static_assert(TOKEN_CHUNKS <= THREADS);
+    int chunks[ceil_div(TOKEN_ROWS * TOKEN_CHUNKS, THREADS)];  // Of `x`, in the first round.
+    for_each_item<TOKEN_ROWS, TOKEN_CHUNKS>([&](int i, int token, int chunk) {
+      const int row = row_of(token);
+      chunks[i] = row < 0 ? -1 : row * (INPUTS / 8) + chunk;
+    });
     // An absent token's column keeps whatever was there, which reaches no other column.
     const auto fetch_tokens = [&](Stage& stage, int round) {
-      for_each_item<BLOCK_TOKENS, TOKEN_CHUNKS>([&](int i, int token, int chunk) {
-        if (rows[i] < 0) return;
-        copy_async<16>(stage.tokens.at(token, 16 * chunk),
-                       x + round * DEPTH + 8 * chunk + i64(rows[i]) * INPUTS);
+      const auto* from = reinterpret_cast<const Pack<u32, 4>*>(x + round * DEPTH);
+      for_each_item<TOKEN_ROWS, TOKEN_CHUNKS>([&](int i, int token, int chunk) {
+        if (chunks[i] >= 0) copy_async<16>(stage.tokens.at(token, 16 * chunk), from + chunks[i]);
       });
     };
 #pragma unroll
-    for (int round = 0; round < STAGES - 1; ++round) {
-      if (round < ROUNDS) fetch_tokens(memory_.stages[round], round);
+    for (int round = 0; round < AHEAD; ++round) {
+      fetch_tokens(memory_.stages[round], round);
+      if (!PREFETCHED) fetch_weights(memory_.stages[round], round);
       commit_copies();
     }
 
     Sums sums = {};
+    // Where all the weights are there already, one barrier does, and the rounds can overlap.
+    constexpr bool RESIDENT = PREFETCHED && AHEAD == ROUNDS && TOKEN_TILES == 1;
+#pragma unroll(RESIDENT ? ROUNDS : 1)
     for (int round = 0, now = 0, spent = STAGES - 1; round < ROUNDS; ++round) {
-      wait_for_copies<STAGES - 2>();
-      __syncthreads();  // This round has landed for all, and all are done with the spent stage.
-      if (round + STAGES - 1 < ROUNDS) {
-        fetch_weights(memory_.stages[spent], round + STAGES - 1);
-        fetch_tokens(memory_.stages[spent], round + STAGES - 1);
+      if (!RESIDENT || round == 0) {
+        wait_for_copies<RESIDENT ? 0 : AHEAD - 1>();
+        __syncthreads();  // This round has landed for all, and all are done with the spent stage.
       }
-      commit_copies();
+      if (AHEAD < ROUNDS && round + AHEAD < ROUNDS) {
+        fetch_weights(memory_.stages[spent], round + AHEAD);
+        fetch_tokens(memory_.stages[spent], round + AHEAD);
+      }
+      if (!RESIDENT) commit_copies();
 #pragma unroll
       for (int i = 0; i < DEPTH / SLAB / SPLITS; ++i) {
         add_slab(sums, memory_.stages[now], round, i * SPLITS + split());
@@ -161,13 +186,18 @@ class Product {
       now = now + 1 == STAGES ? 0 : now + 1;
     }
 
-    if constexpr (SPLITS > 1) add_splits(sums);
-    if (split() == 0) emit_sums(sums, emit);
+    if constexpr (TERMS > 1) {
+      add_terms(sums, emit);
+    } else {
+#pragma unroll
+      for (int i = 0; i < LANE_TOKENS; ++i) emit_column(column(sums, i), i, emit);
+    }
   }
 
  private:
   static constexpr int TOKEN_CHUNKS = Stage::Tokens::CHUNKS;
 
+  __device__ static int part() { return blockIdx.x % PARTS; }
   __device__ static int weight_warp() { return threadIdx.x / 32 % WEIGHT_WARPS; }
   __device__ static int token_warp() { return threadIdx.x / 32 / WEIGHT_WARPS % TOKEN_WARPS; }
   __device__ static int split() { return SPLITS == 1 ? 0 : threadIdx.x / (THREADS / SPLITS); }
@@ -187,8 +217,8 @@ class Product {
       const u8* values = values_ + i64(half) * OUTPUTS * ROW_BYTES + round * Stage::Weights::PITCH;
       for_each_item<BLOCK_OUTPUTS, Stage::Weights::CHUNKS>([&](int, int row, int chunk) {
         if (!exists(row)) return;
-        copy_async<16>(stage.weights[half].at(row, 16 * chunk),
-                       values + i64(row) * ROW_BYTES + 16 * chunk);
+        (STREAMED ? stream_async : copy_async<16>)(stage.weights[half].at(row, 16 * chunk),
+                                                   values + i64(row) * ROW_BYTES + 16 * chunk);
       });
       if constexpr (STAGE_SCALES > 0) {
         const u8* scales = scales_ + i64(half) * OUTPUTS * ROW_SCALES + round * STAGE_SCALES;
@@ -232,7 +262,7 @@ class Product {
       Pack<u32, 4> x[TOKEN_TILES];
 #pragma unroll
       for (int n = 0; n < TOKEN_TILES; ++n) {
-        const int token = (token_warp() * TOKEN_TILES + n) * 8 + g;
+        const u32 token = ((token_warp() * TOKEN_TILES + n) * 8 + g) % TOKEN_ROWS;
         x[n] = Format::match(load_pack<u32, 4>(stage.tokens.at(token, 2 * input + 16 * eight)));
       }
 #pragma unroll
@@ -250,38 +280,62 @@ class Product {
     }
   }
 
-  __device__ void add_splits(Sums& sums) const {
-    constexpr int COUNT = sizeof(Sums) / 4;
-    float* flat = &sums[0][0][0];
+  // The token of a lane's column i.
+  __device__ static int token_of(int i) {
+    return (token_warp() * TOKEN_TILES + i / 2) * 8 + threadIdx.x % 4 * 2 + i % 2;
+  }
+
+  __device__ static Column column(const Sums& sums, int i) {
+    Column out;
+#pragma unroll
+    for (int j = 0; j < 2 * WEIGHT_TILES; ++j) out[j] = sums[j / 2][i / 2][j % 2 * 2 + i % 2];
+    return out;
+  }
+
+  // The splits of all parts take turns to add up a column and emit it.
+  template <class Emit>
+  __device__ void add_terms(const Sums& sums, Emit emit) const {
     const int thread = threadIdx.x % (THREADS / SPLITS);
     __syncthreads();  // `handed` lies over the stage that slower warps still read.
-    if (split() > 0) {
 #pragma unroll
-      for (int i = 0; i < COUNT; ++i) memory_.handed[split() - 1][i][thread] = flat[i];
+    for (int i = 0; i < LANE_TOKENS; ++i) memory_.handed[split()][i][thread] = column(sums, i);
+    if constexpr (PARTS > 1) {
+      cluster_arrive();
+      cluster_wait();
+    } else {
+      __syncthreads();
     }
-    __syncthreads();
-    if (split() > 0) return;
+    Column totals[ceil_div(LANE_TOKENS, TERMS)] = {};
 #pragma unroll
-    for (int other = 0; other < SPLITS - 1; ++other) {
+    for (int turn = 0; turn < ceil_div(LANE_TOKENS, TERMS); ++turn) {
+      const int i = turn * TERMS + split() * PARTS + part();
+      if (i >= LANE_TOKENS || token_of(i) >= TOKEN_ROWS) continue;
 #pragma unroll
-      for (int i = 0; i < COUNT; ++i) flat[i] += memory_.handed[other][i][thread];
+      for (int term = 0; term < TERMS; ++term) {
+        const Column* from = &memory_.handed[term % SPLITS][i][thread];
+        const Column values = PARTS > 1 ? *in_block(from, term / SPLITS) : *from;
+#pragma unroll
+        for (int j = 0; j < 2 * WEIGHT_TILES; ++j) totals[turn][j] += values[j];
+      }
     }
+    if constexpr (PARTS > 1) cluster_arrive();
+#pragma unroll
+    for (int turn = 0; turn < ceil_div(LANE_TOKENS, TERMS); ++turn) {
+      const int i = turn * TERMS + split() * PARTS + part();
+      if (i < LANE_TOKENS) emit_column(totals[turn], i, emit);
+    }
+    if constexpr (PARTS > 1) cluster_wait();  // A block's memory goes when it ends.
   }
 
   template <class Emit>
-  __device__ void emit_sums(const Sums& sums, Emit emit) const {
-    const int t = threadIdx.x % 4, output = first_output_ + lane_output();
+  __device__ void emit_column(const Column& sums, int i, Emit emit) const {
+    if (token_of(i) >= TOKEN_ROWS) return;
+    Pack<float, LANE_OUTPUTS> values[HALVES];
 #pragma unroll
-    for (int i = 0; i < 2 * TOKEN_TILES; ++i) {
-      const int n = i / 2, odd = i % 2;
-      Pack<float, LANE_OUTPUTS> values[HALVES];
-#pragma unroll
-      for (int j = 0; j < 2 * WEIGHT_TILES; ++j) {
-        values[j % HALVES][j / HALVES] = sums[j / 2][n][j % 2 * 2 + odd] * factors_[j % HALVES];
-      }
-      emit((token_warp() * TOKEN_TILES + n) * 8 + 2 * t + odd, output, values[0],
-           values[HALVES - 1]);
+    for (int j = 0; j < 2 * WEIGHT_TILES; ++j) {
+      values[j % HALVES][j / HALVES] = sums[j] * factors_[j % HALVES];
     }
+    emit(token_of(i), first_output_ + lane_output(), values[0], values[HALVES - 1]);
   }
 
   ProductMemory& memory_;
@@ -304,15 +358,15 @@ __device__ inline Outputs swiglu(Outputs gate, const Outputs& up, float limit, f
   return gate;
 }
 
-// Stores those of a lane's outputs that exist.
-template <class T>
-__device__ inline void store_outputs(T* row, int output, const Outputs& values) {
-  if constexpr (OUTPUTS % LANE_OUTPUTS == 0) {
-    if (output < OUTPUTS) store(row + output, values);
+// Stores those of a lane's outputs that a row of WIDTH has.
+template <int WIDTH, class T>
+__device__ inline void store_outputs(T* matrix, i64 row, int output, const Outputs& values) {
+  if constexpr (WIDTH % LANE_OUTPUTS == 0) {
+    if (output < WIDTH) store(matrix + row * WIDTH + output, values);
   } else {
 #pragma unroll
     for (int i = 0; i < LANE_OUTPUTS; ++i) {
-      if (output + i < OUTPUTS) store(row + output + i, Pack<float, 1>{values[i]});
+      if (output + i < WIDTH) store(matrix + row * WIDTH + output + i, Pack<float, 1>{values[i]});
     }
   }
 }

@@ -1,17 +1,43 @@
 // Every line of inline PTX. All of it exists on both SM90 and SM120.
 #pragma once
 
+#include "params.h"
+
 using u8 = unsigned char;
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
-// Waits for the kernels that this one depends on, then lets the next one start its prologue.
-// Every thread calls this before it touches anything but weights, and before any return: a block
-// that left early would let this grid's successor overtake its predecessor.
+#ifdef TRACED
+// When each launch got past its wait, in nanoseconds; `trace[0]` counts them.
+extern "C" {
+__device__ u64 trace[TRACE_LENGTH];
+}
+
+__device__ inline void note_start() {
+  if (threadIdx.x | blockIdx.x | blockIdx.y) return;
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  const u64 entry = atomicAdd(trace, 1) + 1;
+  if (entry < TRACE_LENGTH) trace[entry] = now;
+}
+#else
+__device__ inline void note_start() {}
+#endif
+
+// Waits for the kernels that this one depends on. Every thread calls this before it touches
+// anything but weights, and before any return: a block that left early would let this grid's
+// successor overtake its predecessor.
+//
+// It also lets the next kernel start, as far as its own wait. A small kernel does that at once, so
+// that the weights behind it load meanwhile; one that streams weights itself does it only after the
+// wait, since a successor that started sooner would compete with it.
+template <bool STREAMS_WEIGHTS = false>
 __device__ inline void wait_for_producers() {
+  if (!STREAMS_WEIGHTS) asm volatile("griddepcontrol.launch_dependents;");
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
+  if (STREAMS_WEIGHTS) asm volatile("griddepcontrol.launch_dependents;");
+  note_start();
 }
 
 // A load that may stand before `wait_for_producers`. For weights only.
@@ -31,21 +57,60 @@ __device__ inline void mma(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-// Transposes an 8 x 8 matrix of which each lane holds columns 2t and 2t + 1 of row g.
-__device__ inline u32 transpose(u32 pair) {
-  u32 out;
-  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(out) : "r"(pair));
+// The same in f16.
+__device__ inline void mma_f16(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "
+      "{%0,%1,%2,%3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+}
+
+// Each lane names 16 bytes of shared memory. Of the eight from lanes 8i on, `out[i]` gets pair of
+// bytes g from those of lanes 8i + 2t and 8i + 2t + 1.
+__device__ inline void load_transposed(u32 (&out)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(static_cast<u32>(__cvta_generic_to_shared(row)))
+               : "memory");
+}
+
+// A barrier for all threads of a cluster, in two halves.
+__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in the shared memory of another block of the cluster.
+template <class T>
+__device__ inline T* in_block(T* shared, u32 rank) {
+  T* out;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(out) : "l"(shared), "r"(rank));
   return out;
+}
+
+// Copies 16 bytes, or if not `present` reads nothing and writes zeros.
+__device__ inline void copy_async_or_zero(void* shared, const void* global, bool present) {
+  const u32 to = static_cast<u32>(__cvta_generic_to_shared(shared));
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(global),
+               "r"(present ? 16 : 0));
 }
 
 template <int BYTES>
 __device__ inline void copy_async(void* shared, const void* global) {
   const u32 to = static_cast<u32>(__cvta_generic_to_shared(shared));
   if constexpr (BYTES == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(global));
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(global)
+                 : "memory");
   } else {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(global), "n"(BYTES));
   }
+}
+
+// Copies 16 bytes that nothing will read again soon, so that they are the first to leave L2.
+__device__ inline void stream_async(void* shared, const void* global) {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(
+                   static_cast<u32>(__cvta_generic_to_shared(shared))),
+               "l"(global), "l"(policy));
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -79,4 +144,34 @@ __device__ inline u32 to_e4m3x2(float first, float second) {
   unsigned short out;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(out) : "f"(second), "f"(first));
   return out;
+}
+
+// Saturates at 65,504.
+__device__ inline u32 to_f16x2(float first, float second) {
+  u32 out;
+  asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(out) : "f"(second), "f"(first));
+  return out;
+}
+
+__device__ inline u32 e4m3x2_to_f16x2(unsigned short codes) {
+  u32 out;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(out) : "h"(codes));
+  return out;
+}
+
+// 2^x, to two units in the last place.
+__device__ inline float power_of_two(float x) {
+  float out;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(out) : "f"(x));
+  return out;
+}
+
+// Asks for a cache line in L2.
+__device__ inline void prefetch(const void* line) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
+}
+
+// The same for a multiple of 16 bytes.
+__device__ inline void prefetch(const void* start, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
 }

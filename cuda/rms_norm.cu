@@ -6,8 +6,10 @@
 #include "norm.cuh"
 
 KERNEL(rms_norm, RmsNormParams) {
+  const Norm norm(p.norm);
   wait_for_producers();
   const i64 first = i64(blockIdx.x) * WIDTH;
-  normalise_row([&](int channel) { return load<8>(p.x + first + channel); }, p.norm, p.eps,
-                p.out + first);
+  Pack<float, 8> values[OWN];
+  for_own_channels([&](int i, int channel) { values[i] = load<8>(p.x + first + channel); });
+  norm.write(values, p.eps, p.out + first);
 }

@@ -20,6 +20,8 @@ mod model;
 
 mod engine;
 
+mod bench;
+
 #[cfg(feature = "server")]
 mod chat;
 
@@ -33,6 +35,7 @@ pub mod cli;
 /// may change in any release.
 #[doc(hidden)]
 pub mod internals {
+    pub use crate::bench::*;
     pub use crate::cache::*;
     pub use crate::device::*;
     pub use crate::engine::*;

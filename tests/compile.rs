@@ -3,6 +3,8 @@
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
+use half::bf16;
+use lockstream::internals::ops::*;
 use lockstream::internals::*;
 use rayon::prelude::*;
 
@@ -24,7 +26,23 @@ fn real_kernels(multiprocessors: usize) -> BTreeSet<KernelSpec> {
         let limits = Budget::new(&device, capacity, &checkpoint, &options).unwrap().limits;
         Blueprint::new(&device, &checkpoint, &options, limits, &|_| ()).unwrap();
     }
+    record_what_only_benchmarks_use(&device).unwrap();
     device.kernels().unwrap().specs().into_iter().collect()
+}
+
+fn record_what_only_benchmarks_use(device: &Device) -> Result<()> {
+    let mut rec = Recording::<bf16>::new(device, Family::Decode)?;
+    let stack = |shape| Weights::zeros(device, "experts", WeightFormat::Mxfp4, shape);
+    let experts = Experts {
+        up: stack([256, 2, 2048, 4096])?,
+        down: stack([256, 1, 4096, 2048])?,
+        limit: 10.0,
+    };
+    let routing = Routing { ids: rec.scratch("ids", 1, 6), shares: rec.scratch("shares", 1, 6) };
+    let (x, mut out, mut folds) =
+        (rec.scratch("x", 1, 4096), rec.scratch("out", 1, 4096), rec.scratch("folds", 1, 1));
+    routed_experts(&mut rec, &x, &routing, &experts, &mut out)?;
+    read_all(&mut rec, out.buffer(), &mut folds)
 }
 
 /// The number before `unit` in the assembler's report; zero if it says nothing of it.
@@ -52,7 +70,7 @@ fn before_the_wait(ptx: &str) -> Option<&str> {
             ["shared", "param", "local", "const", "nc"].iter().any(|p| parts.contains(p));
         match parts[0] {
             "griddepcontrol" if parts[1] == "wait" && !guarded => continue,
-            "ret" | "exit" | "call" | "griddepcontrol" => return Some(lines[at]),
+            "ret" | "exit" | "call" => return Some(lines[at]),
             "ld" | "st" | "atom" | "red" if !own_memory => return Some(lines[at]),
             "bra" => {
                 let label = format!("{}:", words.last().unwrap());
@@ -71,7 +89,14 @@ fn before_the_wait(ptx: &str) -> Option<&str> {
 fn faults(spec: &KernelSpec, compiled: &Compiled) -> Vec<String> {
     let (log, ptx) = (&compiled.log, &compiled.ptx);
     let shared = spec.shared_bytes + reported(log, " bytes smem");
-    let products = ["linear", "expert_linear", "hc_project", "indexer_scores", "sparse_attention"];
+    let products = [
+        "linear",
+        "expert_linear",
+        "hc_project",
+        "indexer_scores",
+        "attention_odds",
+        "attention_values",
+    ];
     [
         (shared > MAX_SHARED_BYTES).then(|| format!("takes {shared} bytes of shared memory")),
         (reported(log, " registers") == 0).then(|| format!("has no report:\n{log}")),
@@ -115,4 +140,17 @@ fn a_path_around_the_wait_is_found() {
     assert_eq!(before_the_wait(&kernel("ld.global.nc.u8 %r1, [%rd2];")), None);
     assert_eq!(before_the_wait(&kernel("@%p1 bra $END;")), Some("ret;"));
     assert_eq!(before_the_wait(&kernel("ld.u32 %r1, [%rd2];")), Some("ld.u32 %r1, [%rd2];"));
+}
+
+/// The compiler may move such a load above the wait, so it is for weights only.
+#[test]
+fn only_the_one_function_for_weights_promises_that_memory_is_constant() {
+    let mut uses = Vec::new();
+    for file in std::fs::read_dir("cuda").unwrap().map(|file| file.unwrap().path()) {
+        let text = std::fs::read_to_string(&file).unwrap();
+        let promises =
+            |line: &&str| ["__ldg", "__restrict", ".nc"].iter().any(|word| line.contains(word));
+        uses.extend(text.lines().filter(promises).map(|line| format!("{}:{line}", file.display())));
+    }
+    assert_eq!(uses, ["cuda/ptx.cuh:  return __ldg(from);"]);
 }

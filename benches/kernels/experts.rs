@@ -1,33 +1,87 @@
-//! Six of 256 experts of 4096 x 2048, from uniformly drawn ids to the summed output.
+//! Six of 256 experts of 4096 x 2048, from ids to the summed output.
 
-use lockstream::internals::ops::routed_experts;
+use std::collections::BTreeSet;
+
+use lockstream::internals::ops::{Experts, routed_experts};
 use lockstream::internals::*;
 
-use crate::timing::{BATCHES, Bench, PREFILL_ROWS, Work};
+use crate::common::operands::Operands;
+use crate::timing::{BATCHES, Bench, PREFILL_ROWS, Work, capture};
 
 const EXPERTS: usize = 256;
 const CHOSEN: usize = 6;
 const HIDDEN: usize = 4096;
 const INNER: usize = 2048;
-const WEIGHTS: usize = 3 * HIDDEN * INNER;
+const CALLS: usize = 8;
 
 pub fn run(bench: &mut Bench) {
-    let decode = BATCHES.map(|tokens| {
-        let untouched = (1.0 - CHOSEN as f64 / EXPERTS as f64).powi(tokens as i32);
-        let bytes = (EXPERTS * WEIGHTS * 17 / 32) as f64 * (1.0 - untouched);
-        ("moe_decode", Family::Decode, tokens, Work::Bytes(bytes as usize))
-    });
-    let flops = Work::Flops(PREFILL_ROWS * CHOSEN * WEIGHTS * 2);
-    for (name, family, tokens, work) in
-        decode.into_iter().chain([("moe_prefill", Family::Prefill, PREFILL_ROWS, flops)])
+    use WeightFormat::{Mxfp4, Nvfp4};
+    for (name, format, skewed) in
+        [("mxfp4", Mxfp4, false), ("nvfp4", Nvfp4, false), ("mxfp4-skewed", Mxfp4, true)]
     {
         // Calls share the experts: one call's are several times the L2, so none is found there.
         let mut experts = None;
-        bench.calls(&format!("{name}/mxfp4/t{tokens}"), (family, 8), work, |on, rec| {
-            let experts = experts
-                .get_or_insert_with(|| on.experts(WeightFormat::Mxfp4, EXPERTS, HIDDEN, INNER));
-            let (x, routing) = (on.values(tokens, HIDDEN), on.routing(tokens, CHOSEN, EXPERTS));
-            routed_experts(rec, &x, &routing, experts, None, &mut on.zeros(tokens, HIDDEN))
-        });
+        let prefill =
+            (format == Mxfp4 && !skewed).then_some(("moe_prefill", Family::Prefill, PREFILL_ROWS));
+        for (kind, family, tokens) in
+            BATCHES.map(|tokens| ("moe_decode", Family::Decode, tokens)).into_iter().chain(prefill)
+        {
+            let mut graph = None;
+            bench.measure(&format!("{kind}/{name}/t{tokens}"), |card| {
+                let experts =
+                    experts.get_or_insert_with(|| card.on.experts(format, EXPERTS, HIDDEN, INNER));
+                let (graph, touched) =
+                    graph.get_or_insert_with(|| calls(&card.on, family, experts, tokens, skewed));
+                let work = match family {
+                    Family::Decode => Work::Bytes(
+                        (experts.up.bytes() + experts.down.bytes()) / EXPERTS * *touched / CALLS,
+                    ),
+                    Family::Prefill => Work::Flops(tokens * CHOSEN * 3 * HIDDEN * INNER * 2),
+                };
+                (card.watch.time(1, || graph.run()).unwrap() / CALLS as u32, work)
+            });
+        }
     }
+}
+
+/// The graph, and the experts that its calls touch between them.
+fn calls(
+    on: &Operands,
+    family: Family,
+    experts: &Experts,
+    tokens: usize,
+    skewed: bool,
+) -> (Program, usize) {
+    let mut touched = 0;
+    let graph = capture(on, family, |rec| {
+        (0..CALLS).try_for_each(|_| {
+            let mut routing = on.routing(tokens, CHOSEN, EXPERTS);
+            if skewed {
+                routing.ids = on.upload(CHOSEN, &zipf(on, tokens));
+            }
+            touched += routing.ids.download(&on.device)?.into_iter().collect::<BTreeSet<_>>().len();
+            routed_experts(
+                rec,
+                &on.values(tokens, HIDDEN),
+                &routing,
+                experts,
+                &mut on.zeros(tokens, HIDDEN),
+            )
+        })
+    });
+    (graph, touched)
+}
+
+/// Choices in which the n-th most popular expert comes up about 1 / n as often as the first.
+fn zipf(on: &Operands, tokens: usize) -> Vec<i32> {
+    let by_popularity = on.distinct(EXPERTS, EXPERTS);
+    let token = |_| {
+        let mut chosen = BTreeSet::new();
+        while chosen.len() < CHOSEN {
+            let rank = on.uniform(0.0, (EXPERTS as f32 + 1.0).ln()).exp() as usize;
+            chosen.insert(by_popularity[rank.clamp(1, EXPERTS) - 1]);
+        }
+        chosen
+    };
+    (0..tokens).flat_map(token).collect()
 }

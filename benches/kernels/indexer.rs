@@ -1,4 +1,4 @@
-//! Top-512 alone, and after the scores of 64 heads over paged FP8 keys.
+//! Top-512 alone, and after the scores of 64 heads over paged keys.
 
 use half::bf16;
 use lockstream::internals::ops::*;
@@ -27,12 +27,16 @@ pub fn run(bench: &mut Bench) {
             )
         });
     }
-    for (thousands, batch) in cases() {
-        let (keys, id) = (1024 * thousands, format!("indexer_decode/fp8/k{thousands}K/b{batch}"));
-        let bytes = batch * keys * 132;
+    let formats = [("fp8", RowFormat::KeyFp8), ("bf16", RowFormat::KeyBf16)];
+    for ((name, format), (thousands, batch)) in
+        formats.into_iter().flat_map(|format| cases().map(move |case| (format, case)))
+    {
+        let (keys, id) =
+            (1024 * thousands, format!("indexer_decode/{name}/k{thousands}K/b{batch}"));
+        let bytes = batch * keys * (format.data_bytes() + format.scale_bytes());
         bench.calls(&id, (Family::Decode, calls_of(4 * bytes)), Work::Bytes(bytes), |on, rec| {
             let batch = seeing(on, keys, batch);
-            select(on, rec, &batch, &batch.rows)
+            select(on, rec, format, &batch, &batch.rows)
         });
     }
     for thousands in [2, 8, 32] {
@@ -40,7 +44,13 @@ pub fn run(bench: &mut Bench) {
         let work = Work::Flops(PREFILL_ROWS * keys * HEADS * INDEX_DIM * 2);
         bench.calls(&id, (Family::Prefill, 2), work, |on, rec| {
             let batch = seeing(on, keys, 1);
-            select(on, rec, &batch, &on.upload(1, &batch.host.repeat(PREFILL_ROWS)))
+            select(
+                on,
+                rec,
+                RowFormat::KeyFp8,
+                &batch,
+                &on.upload(1, &batch.host.repeat(PREFILL_ROWS)),
+            )
         });
     }
 }
@@ -53,13 +63,15 @@ fn seeing(on: &Operands, keys: usize, requests: usize) -> Batch {
 fn select(
     on: &Operands,
     rec: &mut Recording<bf16>,
+    format: RowFormat,
     batch: &Batch,
     rows: &Matrix<Row>,
 ) -> Result<()> {
-    let (count, pages) = (rows.rows(), on.entries(batch, RowFormat::KeyFp8, INDEX_RATIO));
+    let (count, pages) = (rows.rows(), on.entries(batch, format, INDEX_RATIO));
     let queries = IndexQueries {
         heads: &on.values(count, HEADS * INDEX_DIM),
         weights: &on.values(count, HEADS),
+        rope: &on.rope(count),
     };
     let keys = Paged { table: &batch.table, pages: &pages.rows };
     indexer_select(rec, rows, queries, keys, &mut on.zeros(count, PICKS))

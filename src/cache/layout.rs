@@ -86,6 +86,20 @@ impl CacheLayout {
     pub fn slot_bytes(&self) -> usize {
         self.slot_bytes
     }
+
+    /// The cached rows that one token reads after `context` others, if it attends to `picks`
+    /// entries where there is an indexer.
+    pub fn bytes_read(&self, context: usize, picks: usize) -> usize {
+        let rows = |place: Place, rows| BlockLayout { rows, ..place.block }.bytes();
+        let layer = |layer: &LayerParts<Place>| {
+            let visible = |all: &Compressed<Place>| context * all.pages.block.rows / PAGE_TOKENS;
+            let most = if layer.index_keys.is_some() { picks } else { usize::MAX };
+            rows(layer.window, context.min(WINDOW))
+                + layer.entries.as_ref().map_or(0, |all| rows(all.pages, visible(all).min(most)))
+                + layer.index_keys.as_ref().map_or(0, |all| rows(all.pages, visible(all)))
+        };
+        self.layers.iter().map(layer).sum()
+    }
 }
 
 /// The device's cache memory.
@@ -117,6 +131,10 @@ impl Cache {
             last_drawn: Matrix::zeros(device, "last drawn", slots, 1)?,
             layout,
         })
+    }
+
+    pub fn layout(&self) -> &CacheLayout {
+        &self.layout
     }
 
     /// One layer's components in every page and slot, as operands.

@@ -83,13 +83,18 @@ enum IndexKeys {
 }
 
 impl Launch {
+    /// Finds the model's files, and fetches them if they are on the hub.
+    pub fn source(&self) -> Result<Source> {
+        let dummy = self.load_format == LoadFormat::Dummy;
+        match &self.model_path {
+            Some(path) => Source::find(path, dummy),
+            None => Source::demo(dummy),
+        }
+    }
+
     /// Fetches, loads and warms up the model. That takes minutes for a real one.
     pub fn start(&self) -> Result<Model> {
-        let dummy = self.load_format == LoadFormat::Dummy;
-        let Source { checkpoint, tokenizer } = match &self.model_path {
-            Some(path) => Source::find(path, dummy)?,
-            None => Source::demo(dummy)?,
-        };
+        let Source { checkpoint, tokenizer } = self.source()?;
         let template = "loading weights [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} ({eta})";
         let style = ProgressStyle::with_template(template).expect("the template is valid");
         let bar = ProgressBar::no_length().with_style(style);
@@ -104,7 +109,7 @@ impl Launch {
         Ok(Model::new(name, engine, tokenizer, &checkpoint.config().eos_token_id))
     }
 
-    fn options(&self) -> Options {
+    pub fn options(&self) -> Options {
         Options {
             device: match self.device {
                 Device::Auto => DeviceChoice::Auto,

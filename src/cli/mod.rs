@@ -1,5 +1,6 @@
 //! The command line.
 
+mod bench;
 mod generate;
 mod hub;
 mod launch;
@@ -29,6 +30,8 @@ enum Command {
     Serve(serve::Args),
     /// Answer one chat message in the terminal
     Generate(generate::Args),
+    /// Time a model's steps on the GPU, against the card's read limit
+    Bench(bench::Args),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -60,6 +63,7 @@ pub fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Serve(args) => serve::run(args),
         Command::Generate(args) => generate::run(args),
+        Command::Bench(args) => bench::run(&args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

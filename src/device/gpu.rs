@@ -254,6 +254,23 @@ impl Module {
     pub(super) fn function(&self) -> sys::CUfunction {
         self.function
     }
+
+    /// Empties the log of a kernel that was built with `TRACED`.
+    pub(super) fn take_trace(&self) -> Result<Vec<u64>> {
+        self.gpu.synchronize()?;
+        let (mut address, mut bytes) = (0, 0);
+        // SAFETY: the module is loaded, and the pointers are to live integers.
+        unsafe {
+            sys::cuModuleGetGlobal_v2(&mut address, &mut bytes, self.handle, c"trace".as_ptr())
+        }
+        .result()?;
+        // SAFETY: the driver just gave the range, and the module outlives this function's buffer.
+        let mut memory = unsafe { Buffer::external("trace", address, bytes, Arc::new(())) };
+        let mut log = vec![0u64; bytes / 8];
+        self.gpu.read(&memory, bytemuck::cast_slice_mut(&mut log))?;
+        self.gpu.write(&mut memory, &[0; 8])?;
+        Ok(log[1..].iter().take(log[0] as usize).copied().collect())
+    }
 }
 
 impl Drop for Module {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use cudarc::driver::sys::CUfunction;
@@ -15,6 +16,8 @@ use crate::error::Result;
 /// The shared memory that a block may use on SM120, and so on every card.
 pub const MAX_SHARED_BYTES: usize = 99 * 1024;
 
+const TRACED: &str = "TRACED";
+
 /// One specialisation of the kernel in `cuda/<name>.cu`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct KernelSpec {
@@ -26,6 +29,11 @@ pub struct KernelSpec {
 }
 
 impl KernelSpec {
+    /// What a macro is defined as.
+    pub fn value(&self, name: &str) -> Option<&str> {
+        self.defines.iter().find(|(own, _)| *own == name).map(|(_, value)| value.as_str())
+    }
+
     /// Every macro that the source is compiled with.
     pub(super) fn macros(&self) -> impl Iterator<Item = (&'static str, String)> {
         [("THREADS", self.threads.to_string()), ("SHARED_BYTES", self.shared_bytes.to_string())]
@@ -45,6 +53,7 @@ impl fmt::Display for KernelSpec {
 pub struct Kernels {
     multiprocessors: usize,
     known: Mutex<HashMap<KernelSpec, Arc<Slot>>>,
+    traced: AtomicBool,
 }
 
 #[derive(Default)]
@@ -52,7 +61,7 @@ struct Slot(OnceLock<Module>);
 
 impl Kernels {
     pub(super) fn new(multiprocessors: usize) -> Self {
-        Self { multiprocessors, known: Mutex::default() }
+        Self { multiprocessors, known: Mutex::default(), traced: AtomicBool::new(false) }
     }
 
     /// What grids are sized from.
@@ -64,7 +73,28 @@ impl Kernels {
         self.known().keys().cloned().collect()
     }
 
-    pub(crate) fn get(&self, spec: KernelSpec) -> Arc<dyn Kernel> {
+    /// Whether kernels that are recorded from now on note the time of each launch.
+    pub fn set_traced(&self, traced: bool) {
+        self.traced.store(traced, Ordering::Relaxed);
+    }
+
+    /// When each traced launch since the last call got past its wait, in nanoseconds and in order.
+    /// A kernel's log holds about a thousand launches.
+    pub fn take_trace(&self) -> Result<Vec<(u64, KernelSpec)>> {
+        let mut launches = Vec::new();
+        for (spec, slot) in self.known().iter().filter(|(spec, _)| spec.value(TRACED).is_some()) {
+            if let Some(module) = slot.0.get() {
+                launches.extend(module.take_trace()?.into_iter().map(|time| (time, spec.clone())));
+            }
+        }
+        launches.sort();
+        Ok(launches)
+    }
+
+    pub(crate) fn get(&self, mut spec: KernelSpec) -> Arc<dyn Kernel> {
+        if self.traced.load(Ordering::Relaxed) {
+            spec.defines.push((TRACED, "1".into()));
+        }
         self.known().entry(spec).or_default().clone()
     }
 

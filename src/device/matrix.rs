@@ -56,6 +56,11 @@ impl<T: Pod> Matrix<T> {
         Self::over(self.buffer.slice(rows.start * pitch..rows.end * pitch), rows.len(), self.cols)
     }
 
+    /// All the values as one column, in the same memory.
+    pub fn column(&self) -> Self {
+        Self::over(self.buffer.slice(0..self.buffer.bytes()), self.rows * self.cols, 1)
+    }
+
     pub fn buffer(&self) -> &Buffer {
         &self.buffer
     }

@@ -152,10 +152,15 @@ impl Device {
         Ok(Program::Cuda(program))
     }
 
-    /// Runs a plan once, with an arena of its own, and waits for it.
-    pub fn run_once(&self, plan: Plan) -> Result<()> {
+    /// [`Self::bind`], with an arena of the plan's own.
+    pub fn bind_alone(&self, plan: Plan, capture: bool) -> Result<Program> {
         let arena = self.allocate("scratch", plan.scratch_bytes())?;
-        let program = self.bind(plan, &arena, false)?;
+        self.bind(plan, &arena, capture)
+    }
+
+    /// Runs a plan once, and waits for it.
+    pub fn run_once(&self, plan: Plan) -> Result<()> {
+        let program = self.bind_alone(plan, false)?;
         program.run()?;
         self.gpu().map_or(Ok(()), |gpu| gpu.synchronize())
     }

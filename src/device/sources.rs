@@ -9,7 +9,8 @@ macro_rules! embed {
 /// Each file's name and text.
 pub const SOURCES: &[(&str, &str)] = embed![
     "attention.cuh",
-    "attention_merge.cu",
+    "attention_odds.cu",
+    "attention_values.cu",
     "begin_step.cu",
     "cache_rows.cuh",
     "common.cuh",
@@ -34,12 +35,12 @@ pub const SOURCES: &[(&str, &str)] = embed![
     "product.cuh",
     "ptx.cuh",
     "random.cuh",
+    "read_all.cu",
     "rms_norm.cu",
     "rope_table.cu",
     "route.cu",
     "sample.cu",
     "select.cuh",
-    "sparse_attention.cu",
     "weight_formats.cuh",
     "widen.cuh",
     "window_rows.cu",

@@ -22,7 +22,10 @@ impl Batch {
             match taken.get_mut(run.slot as usize) {
                 Some(taken @ false) => *taken = true,
                 _ => {
-                    return Err(refusal(run, format!("is repeated, or not below {}", limits.slots)));
+                    return Err(refusal(
+                        run,
+                        format!("is repeated, or not below {}", limits.slots),
+                    ));
                 }
             }
             batch.push(run, limits)?;

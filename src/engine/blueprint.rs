@@ -4,11 +4,11 @@ use half::bf16;
 use lockstream_graphs::{Buckets, Plan};
 
 use super::{Limits, Options};
-use crate::cache::{Cache, CacheLayout};
+use crate::cache::Cache;
 use crate::device::{Device, Matrix};
 use crate::error::Result;
-use crate::format::{Activation, Draw, Drawn, Family, INDEX_DIM, Row, RowFormat};
-use crate::model::{Checkpoint, Config, Model};
+use crate::format::{Activation, Draw, Drawn, Family, Row};
+use crate::model::{Checkpoint, Model};
 use crate::ops::{self, Recording};
 
 /// Below this, a prefill step costs the same whatever its size.
@@ -55,7 +55,7 @@ impl Blueprint {
         progress: &dyn Fn(usize),
     ) -> Result<Self> {
         let model = Model::load(device, checkpoint, progress)?;
-        let layout = cache_layout(checkpoint.config(), options);
+        let layout = options.cache_layout(checkpoint.config());
         let mut cache =
             Cache::allocate(device, layout, limits.pages, limits.slots, limits.context)?;
         let (rows, draws) =
@@ -67,11 +67,7 @@ impl Blueprint {
             drawn: Matrix::zeros(device, "drawn", draws, 1)?,
         };
 
-        let mut ordering = lockstream_graphs::Options::default();
-        ordering.dependent_launch = options.dependent_launch;
-        if !options.multi_stream {
-            ordering.streams = 1;
-        }
+        let ordering = options.ordering();
         let mut planner =
             Planner { device, model: &model, cache: &mut cache, exchange: &exchange, ordering };
         let mut ladder = |family, smallest, largest, draws: usize| -> Result<_> {
@@ -94,27 +90,12 @@ impl Blueprint {
             .map(Plan::scratch_bytes)
             .fold(0, usize::max)
     }
-
-    /// The forward pass of the smallest bucket that holds `rows`.
-    pub fn forward(&self, family: Family, rows: usize) -> Result<&Plan> {
-        let ladder = if family == Family::Decode { &self.decode } else { &self.prefill };
-        Ok(&ladder.fit(rows)?.forward)
-    }
 }
 
 impl<P> Ladder<P> {
     pub fn fit(&self, rows: usize) -> Result<&Rung<P>> {
         Ok(&self.rungs[self.buckets.fit(rows)?])
     }
-}
-
-pub(super) fn cache_layout(config: &Config, options: &Options) -> CacheLayout {
-    let (kv, index_keys) = match (options.float32, options.fp8_index_keys) {
-        (true, _) => (RowFormat::kv::<f32>(), RowFormat::Float32(INDEX_DIM)),
-        (false, true) => (RowFormat::kv::<bf16>(), RowFormat::KeyFp8),
-        (false, false) => (RowFormat::kv::<bf16>(), RowFormat::KeyBf16),
-    };
-    CacheLayout::new(&config.compress_ratios, kv, index_keys)
 }
 
 /// Powers of two and the sizes halfway between them, so that at most a third of a step is padding.

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::fmt;
 
-use super::blueprint::{Blueprint, cache_layout};
+use super::blueprint::Blueprint;
 use super::{Limits, Options};
 use crate::device::{Capacity, Device};
 use crate::error::{Error, Result};
@@ -46,7 +46,7 @@ impl Budget {
             Blueprint::new(&dry, checkpoint, options, Limits { pages: 1, ..limits }, &count)?;
         let slots =
             rehearsal.cache.slots.buffer().bytes() + rehearsal.cache.page_table.buffer().bytes();
-        let page = cache_layout(config, options).page_bytes();
+        let page = options.cache_layout(config).page_bytes();
         let fixed = dry.allocated() - page + rehearsal.scratch_bytes();
         let (weights, scratch) = (weights.get(), fixed - weights.get() - slots);
 

@@ -1,5 +1,11 @@
 //! The choices that an operator makes at launch.
 
+use half::bf16;
+
+use crate::cache::CacheLayout;
+use crate::format::{INDEX_DIM, RowFormat};
+use crate::model::Config;
+
 /// Where the model runs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum DeviceChoice {
@@ -46,5 +52,25 @@ impl Default for Options {
             multi_stream: true,
             dependent_launch: true,
         }
+    }
+}
+
+impl Options {
+    pub(crate) fn cache_layout(&self, config: &Config) -> CacheLayout {
+        let (kv, index_keys) = match (self.float32, self.fp8_index_keys) {
+            (true, _) => (RowFormat::kv::<f32>(), RowFormat::Float32(INDEX_DIM)),
+            (false, true) => (RowFormat::kv::<bf16>(), RowFormat::KeyFp8),
+            (false, false) => (RowFormat::kv::<bf16>(), RowFormat::KeyBf16),
+        };
+        CacheLayout::new(&config.compress_ratios, kv, index_keys)
+    }
+
+    pub(crate) fn ordering(&self) -> lockstream_graphs::Options {
+        let mut ordering = lockstream_graphs::Options::default();
+        ordering.dependent_launch = self.dependent_launch;
+        if !self.multi_stream {
+            ordering.streams = 1;
+        }
+        ordering
     }
 }

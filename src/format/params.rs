@@ -14,6 +14,8 @@ pub const HC_SLICE: u32 = 128;
 pub const HC_PARTS: u32 = 25;
 pub const HC_GATES: u32 = 20;
 pub const LAST_DRAWN: i32 = -1;
+pub const TRACE_LENGTH: u32 = 1024;
+pub const KEY_TILE: u32 = 32;
 pub type bf16 = ::core::ffi::c_ushort;
 #[repr(C)]
 #[derive(Debug, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
@@ -84,7 +86,8 @@ pub struct RopeTableParams {
 #[derive(Debug, Copy, Clone)]
 pub struct HcProjectParams {
     pub weights: *const f32,
-    pub update: *const bf16,
+    pub terms: *const bf16,
+    pub extra: *const bf16,
     pub gates: *const f32,
     pub streams: *mut bf16,
     pub parts: *mut f32,
@@ -118,7 +121,7 @@ pub struct HcGatesParams {
 pub struct LinearParams {
     pub weights: PackedWeights,
     pub x: *const bf16,
-    pub out: *mut ::core::ffi::c_void,
+    pub out: [*mut ::core::ffi::c_void; 3usize],
     pub count: ::core::ffi::c_int,
     pub limit: f32,
 }
@@ -178,13 +181,12 @@ pub struct IndexerScoresParams {
     pub page_table: *const ::core::ffi::c_int,
     pub queries: *const bf16,
     pub head_weights: *const f32,
+    pub rope: *const f32,
     pub pages: *const ::core::ffi::c_uchar,
     pub scores: *mut f32,
     pub page_stride: ::core::ffi::c_longlong,
     pub table_width: ::core::ffi::c_int,
     pub score_width: ::core::ffi::c_int,
-    pub count: ::core::ffi::c_int,
-    pub workers: ::core::ffi::c_int,
     pub skip_up_to: ::core::ffi::c_int,
 }
 #[repr(C)]
@@ -197,31 +199,48 @@ pub struct IndexerTopkParams {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct SparseAttentionParams {
+pub struct KeyTile {
+    pub keys: [*const ::core::ffi::c_uchar; 32usize],
+    pub multipliers: [[bf16; 32usize]; 8usize],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct OddsTile {
+    pub odds: [[[::core::ffi::c_uint; 4usize]; 32usize]; 2usize],
+    pub peaks: [::core::ffi::c_int; 16usize],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct AttentionOddsParams {
     pub rows: *const Row,
     pub page_table: *const ::core::ffi::c_int,
     pub picked: *const ::core::ffi::c_int,
     pub queries: *const bf16,
     pub rope: *const f32,
-    pub sink: *const f32,
     pub fresh: *const ::core::ffi::c_uchar,
     pub ring: *const ::core::ffi::c_uchar,
     pub pages: *const ::core::ffi::c_uchar,
-    pub out: *mut bf16,
-    pub partials: *mut f32,
+    pub keys: *mut KeyTile,
+    pub odds: *mut OddsTile,
     pub fresh_stride: ::core::ffi::c_longlong,
     pub ring_stride: ::core::ffi::c_longlong,
     pub page_stride: ::core::ffi::c_longlong,
     pub table_width: ::core::ffi::c_int,
+    pub first_row: ::core::ffi::c_int,
+    pub tiles: ::core::ffi::c_int,
     pub eps: f32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct AttentionMergeParams {
-    pub partials: *const f32,
+pub struct AttentionValuesParams {
+    pub rows: *const Row,
+    pub keys: *const KeyTile,
+    pub odds: *const OddsTile,
     pub rope: *const f32,
     pub sink: *const f32,
     pub out: *mut bf16,
+    pub first_row: ::core::ffi::c_int,
+    pub tiles: ::core::ffi::c_int,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -251,6 +270,7 @@ pub struct ExpertLinearParams {
     pub members: *const ::core::ffi::c_int,
     pub shares: *const f32,
     pub x: *const bf16,
+    pub next: PackedWeights,
     pub out: *mut bf16,
     pub limit: f32,
 }
@@ -259,7 +279,6 @@ pub struct ExpertLinearParams {
 pub struct ExpertSumParams {
     pub ids: *const ::core::ffi::c_int,
     pub routed: *const bf16,
-    pub shared: *const bf16,
     pub out: *mut bf16,
 }
 #[repr(C)]
@@ -285,4 +304,11 @@ pub struct FillRandomParams {
     pub seed: ::core::ffi::c_ulonglong,
     pub low: f32,
     pub high: f32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ReadAllParams {
+    pub from: *const ::core::ffi::c_void,
+    pub folds: *mut ::core::ffi::c_uint,
+    pub chunks: ::core::ffi::c_ulonglong,
 }

@@ -6,14 +6,16 @@
 
 use std::collections::BTreeMap;
 
-use super::weights::{Attention, Compressor, Entrance, Indexer, Mixture};
+use super::weights::{Attention, Compressors, Entrance, Mixture};
 use super::{Config, Model};
 use crate::cache::{Cache, Compressed, LayerParts};
 use crate::device::Matrix;
 use crate::error::Result;
-use crate::format::{Activation, Draw, HC_GATES, ROPE_DIM, Row, RowFormat, STREAMS};
+use crate::format::{
+    Activation, Draw, HC_GATES, HEAD_DIM, INDEX_DIM, ROPE_DIM, Row, RowFormat, STREAMS,
+};
 use crate::ops::{
-    self, CacheRows, Entries, IndexQueries, Keys, Paged, Recording, Routing, Weights,
+    self, CacheRows, Entries, IndexQueries, Keys, Paged, Pooling, Recording, Routing, Sum, Weights,
 };
 
 impl Model {
@@ -56,7 +58,7 @@ struct Pass<'a, A> {
     table: &'a Matrix<i32>,
     streams: Matrix<A>,
     /// The last sublayer's result and gates, which the next entrance writes back.
-    pending: Option<(Matrix<A>, Matrix<f32>)>,
+    pending: Option<(Sum<A>, Matrix<f32>)>,
     /// Rotation tables, by whether the layer compresses and by how far back they look.
     ropes: BTreeMap<(bool, usize), Matrix<f32>>,
 }
@@ -76,6 +78,19 @@ impl<A: Activation> Pass<'_, A> {
         let mut out = self.scratch(name, by.outputs());
         ops::linear(self.rec, x, by, &mut out)?;
         Ok(out)
+    }
+
+    /// Stacked projections of one input, of these widths; a width of zero gives none.
+    fn project_parts<O: Activation>(
+        &mut self,
+        x: &Matrix<A>,
+        by: &Weights,
+        parts: &[(&str, usize)],
+    ) -> Result<Vec<Matrix<O>>> {
+        let present = parts.iter().filter(|(_, width)| *width > 0);
+        let mut outs: Vec<_> = present.map(|&(name, width)| self.scratch(name, width)).collect();
+        ops::linear_parts(self.rec, x, by, &mut outs)?;
+        Ok(outs)
     }
 
     fn rope(&mut self, compressed: bool, back: usize) -> Result<Matrix<f32>> {
@@ -102,11 +117,12 @@ impl<A: Activation> Pass<'_, A> {
     fn sublayer(
         &mut self,
         entrance: &Entrance,
-        body: impl FnOnce(&mut Self, &Matrix<A>) -> Result<Matrix<A>>,
+        body: impl FnOnce(&mut Self, &Matrix<A>) -> Result<Sum<A>>,
     ) -> Result<()> {
         let (x, parts) = self.enter(entrance)?;
         let mut gates = self.scratch("gates", HC_GATES);
         ops::hc_gates(self.rec, &entrance.connection, &parts, &mut gates)?;
+        self.rec.join_early(&gates);
         self.pending = Some((body(self, &x)?, gates));
         Ok(())
     }
@@ -116,23 +132,25 @@ impl<A: Activation> Pass<'_, A> {
         weights: &Attention,
         x: &Matrix<A>,
         mut cache: LayerParts<CacheRows>,
-    ) -> Result<Matrix<A>> {
-        let rope = self.rope(weights.compressor.is_some(), 0)?;
-        let low = self.project("low-rank query", x, &weights.query_down)?;
-        let mut normed = self.scratch("normed query", low.cols());
-        ops::rms_norm(self.rec, &low, &weights.query_norm, &mut normed)?;
-        let queries = self.project("queries", &normed, &weights.query_up)?;
+    ) -> Result<Sum<A>> {
+        let rope = self.rope(weights.compressors.is_some(), 0)?;
+        let (rank, width) = (self.config.q_lora_rank, self.config.num_attention_heads * HEAD_DIM);
+        let down =
+            self.project_parts(x, &weights.down, &[("low-rank query", rank), ("kv", HEAD_DIM)])?;
+        let mut normed = self.scratch("normed query", rank);
+        ops::rms_norm(self.rec, &down[0], &weights.query_norm, &mut normed)?;
+        let parts = [("queries", width), ("index queries", weights.query_up.outputs() - width)];
+        let mut up = self.project_parts(&normed, &weights.query_up, &parts)?.into_iter();
+        let (queries, index_queries) = (up.next().expect("there are heads"), up.next());
 
-        let kv = self.project("kv", x, &weights.kv)?;
         let mut fresh = CacheRows::scratch(self.rec, RowFormat::kv::<A>(), self.rows.rows());
-        ops::window_rows(self.rec, &kv, &weights.kv_norm, &rope, &mut fresh)?;
-
-        if let Some((compressor, cache)) = weights.compressor.as_ref().zip(cache.entries.as_mut()) {
-            self.compress(compressor, x, cache)?;
-        }
-        let picked = (weights.indexer.as_ref().zip(cache.index_keys.as_mut()))
-            .map(|(indexer, cache)| self.select(indexer, x, &normed, cache))
-            .transpose()?;
+        ops::window_rows(self.rec, &down[1], &weights.kv_norm, &rope, &mut fresh)?;
+        let picked = match &weights.compressors {
+            Some(compressors) => {
+                self.compress_and_select(compressors, x, index_queries, &mut cache)?
+            }
+            None => None,
+        };
 
         let entries = cache.entries.as_ref().map(|entries| Entries {
             paged: Paged { table: self.table, pages: &entries.pages },
@@ -145,47 +163,70 @@ impl<A: Activation> Pass<'_, A> {
         ops::keep_rows(self.rec, self.rows, &fresh, &mut cache.window)?;
 
         let low = self.project("low-rank output", &heads, &weights.out_down)?;
-        self.project("attention output", &low, &weights.out_up)
+        Ok(Sum { terms: self.project("attention output", &low, &weights.out_up)?, extra: None })
     }
 
-    fn compress(
+    /// Extends a layer's entries and index keys, and gives the entries that each row attends to if
+    /// the layer picks among them.
+    fn compress_and_select(
         &mut self,
-        weights: &Compressor,
+        weights: &Compressors,
         x: &Matrix<A>,
-        cache: &mut Compressed<CacheRows>,
-    ) -> Result<()> {
-        // An entry is rotated for the first position of the group that its row ends.
-        let rope = self.rope(true, weights.pooling.bias.rows() - 1)?;
-        let fresh =
-            CacheRows::of_matrix(&self.project("compressor input", x, &weights.projection)?);
-        let projections = (&fresh, &cache.tail);
-        ops::compress(self.rec, self.rows, projections, &weights.pooling, &rope, &mut cache.pages)?;
-        ops::keep_rows(self.rec, self.rows, &fresh, &mut cache.tail)
-    }
+        index_queries: Option<Matrix<A>>,
+        cache: &mut LayerParts<CacheRows>,
+    ) -> Result<Option<Matrix<i32>>> {
+        let width = |pooling: &Pooling| 2 * pooling.bias.cols();
+        let parts = [
+            ("entry inputs", width(&weights.entries)),
+            ("index key inputs", weights.index_keys.as_ref().map_or(0, width)),
+            ("index head weights", index_queries.as_ref().map_or(0, |all| all.cols() / INDEX_DIM)),
+        ];
+        let projected = self.project_parts(x, &weights.projection, &parts)?;
+        self.compress(
+            &weights.entries,
+            &projected[0],
+            cache.entries.as_mut().expect("the layer compresses"),
+        )?;
+        let (Some(pooling), Some(cache), Some(mut heads)) =
+            (&weights.index_keys, &mut cache.index_keys, index_queries)
+        else {
+            return Ok(None);
+        };
+        self.compress(pooling, &projected[1], cache)?;
 
-    /// The entries that each row attends to.
-    fn select(
-        &mut self,
-        weights: &Indexer,
-        x: &Matrix<A>,
-        normed_query: &Matrix<A>,
-        cache: &mut Compressed<CacheRows>,
-    ) -> Result<Matrix<i32>> {
         let rope = self.rope(true, 0)?;
-        let mut heads = self.project("index queries", normed_query, &weights.query_up)?;
-        ops::index_query(self.rec, &rope, cache.pages.layout().format, &mut heads)?;
-        let head_weights = self.project("index head weights", x, &weights.head_weights)?;
-        self.compress(&weights.compressor, x, cache)?;
-
-        let queries = IndexQueries { heads: &heads, weights: &head_weights };
+        if cache.pages.layout().format == RowFormat::KeyFp8 {
+            ops::index_query(self.rec, &rope, &mut heads)?;
+        }
+        let queries = IndexQueries { heads: &heads, weights: &projected[2], rope: &rope };
         let keys = Paged { table: self.table, pages: &cache.pages };
         let mut picked =
             self.scratch("picked entries", self.config.index_topk.min(keys.capacity()));
         ops::indexer_select(self.rec, self.rows, queries, keys, &mut picked)?;
-        Ok(picked)
+        Ok(Some(picked))
     }
 
-    fn mix(&mut self, weights: &Mixture, x: &Matrix<A>, tokens: &Matrix<i32>) -> Result<Matrix<A>> {
+    fn compress(
+        &mut self,
+        pooling: &Pooling,
+        projected: &Matrix<f32>,
+        cache: &mut Compressed<CacheRows>,
+    ) -> Result<()> {
+        // An entry is rotated for the first position of the group that its row ends.
+        let rope = self.rope(true, pooling.bias.rows() - 1)?;
+        let fresh = CacheRows::of_matrix(projected);
+        ops::compress(
+            self.rec,
+            self.rows,
+            (&fresh, &cache.tail),
+            pooling,
+            &rope,
+            &mut cache.pages,
+        )?;
+        ops::keep_rows(self.rec, self.rows, &fresh, &mut cache.tail)
+    }
+
+    fn mix(&mut self, weights: &Mixture, x: &Matrix<A>, tokens: &Matrix<i32>) -> Result<Sum<A>> {
         let Config { num_experts_per_tok: chosen, routed_scaling_factor, .. } = *self.config;
         let logits = self.project("router logits", x, &weights.router)?;
         let mut routing = Routing {
@@ -204,9 +245,11 @@ impl<A: Activation> Pass<'_, A> {
         let mut hidden = self.scratch("shared activations", weights.shared_up.outputs());
         ops::swiglu(self.rec, x, &weights.shared_up, weights.experts.limit, &mut hidden)?;
         let shared = self.project("shared output", &hidden, &weights.shared_down)?;
+        self.rec.join_early(&shared);
 
-        let mut out = self.scratch("mixture output", x.cols());
-        ops::routed_experts(self.rec, x, &routing, &weights.experts, Some(&shared), &mut out)?;
-        Ok(out)
+        // A padding row gets no experts and adds up stale memory, which reaches no other row.
+        let mut terms = self.rec.scratch("expert results", self.rows.rows() * chosen, x.cols());
+        ops::expert_results(self.rec, x, &routing, &weights.experts, &mut terms)?;
+        Ok(Sum { terms, extra: Some(shared) })
     }
 }

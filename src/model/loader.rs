@@ -1,5 +1,7 @@
 //! Brings a checkpoint's tensors onto a device, or makes up random ones there.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, pod_read_unaligned};
 use half::bf16;
 use safetensors::Dtype;
@@ -83,37 +85,35 @@ impl<'a> Loader<'a> {
         }
     }
 
-    /// The matrices named by `stems`, each `shape`, on top of one another as weights of
+    /// The named matrices, each of so many rows, on top of one another as weights of
     /// `[count, halves]`. Random weights multiply the size of their input by about `gain`.
     pub fn weights(
         &mut self,
-        stems: &[String],
+        stems: &[(String, usize)],
         format: WeightFormat,
         [count, halves]: [usize; 2],
-        [rows, inputs]: [usize; 2],
+        inputs: usize,
         gain: f32,
     ) -> Result<Weights> {
-        let shape = [count, halves, stems.len() * rows / (count * halves), inputs];
-        let mut weights = Weights::zeros(self.device, &stems[0], format, shape)?;
+        let rows: usize = stems.iter().map(|(_, rows)| rows).sum();
+        let shape = [count, halves, rows / (count * halves), inputs];
+        let mut weights = Weights::zeros(self.device, &stems[0].0, format, shape)?;
         if self.checkpoint.is_dummy() {
             let seed = self.next_seed();
             fill_random_weights(&mut self.fills, gain, seed, &mut weights)?;
             (self.progress)(weights.bytes());
             return Ok(weights);
         }
-        for (index, stem) in stems.iter().enumerate() {
-            self.copy_matrix(stem, [rows, inputs], &weights, index)?;
+        let mut first = 0;
+        for (stem, rows) in stems {
+            self.copy_matrix(stem, first..first + rows, &weights)?;
+            first += rows;
         }
         Ok(weights)
     }
 
-    fn copy_matrix(
-        &self,
-        stem: &str,
-        [rows, inputs]: [usize; 2],
-        to: &Weights,
-        index: usize,
-    ) -> Result<()> {
+    fn copy_matrix(&self, stem: &str, place: Range<usize>, to: &Weights) -> Result<()> {
+        let (rows, inputs) = (place.len(), to.inputs());
         let tensor = |suffix: &str, dtype, shape: &[usize]| {
             self.checkpoint.tensor(&format!("{stem}.{suffix}"), dtype, shape)
         };
@@ -124,14 +124,13 @@ impl<'a> Loader<'a> {
             WeightFormat::Mxfp4 => (Dtype::I8, inputs / 2),
             WeightFormat::Nvfp4 => (Dtype::U8, inputs / 2),
         };
-        let own = |rows: usize| index * rows..(index + 1) * rows;
-        self.copy(tensor("weight", dtype, &[rows, cols])?, &mut to.values.view(own(rows)))?;
+        self.copy(tensor("weight", dtype, &[rows, cols])?, &mut to.values.view(place.clone()))?;
         let scales = match to.format() {
             WeightFormat::Bf16 => return Ok(()),
             WeightFormat::Nvfp4 => {
                 self.copy(
                     tensor("weight_scale_2", Dtype::F32, &[])?,
-                    &mut to.factors.view(own(1)),
+                    &mut to.factors.view(place.start / rows..place.end / rows),
                 )?;
                 tensor("weight_scale", Dtype::F8_E4M3, &scale_shape)?
             }
@@ -139,7 +138,8 @@ impl<'a> Loader<'a> {
                 self.within_range(stem, tensor("scale", Dtype::F8_E8M0, &scale_shape)?)?
             }
         };
-        self.copy(scales, &mut to.scales.view(own(scale_shape[0])))
+        let first = to.format().scale_shape(place.start, inputs)[0];
+        self.copy(scales, &mut to.scales.view(first..first + scale_shape[0]))
     }
 
     fn within_range<'b>(&self, stem: &str, scales: &'b [u8]) -> Result<&'b [u8]> {

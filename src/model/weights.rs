@@ -39,29 +39,26 @@ pub(super) struct Layer {
     pub mixture: Mixture,
 }
 
+/// Projections that share an input are stacked, so that one launch computes them.
 pub(super) struct Attention {
-    pub query_down: Weights,
+    /// The low-rank query, then the KV vector.
+    pub down: Weights,
     pub query_norm: Norm,
-    pub query_up: Weights,
-    pub kv: Weights,
     pub kv_norm: Norm,
+    /// The queries, then the indexer's.
+    pub query_up: Weights,
     pub sinks: Matrix<f32>,
     pub out_down: Weights,
     pub out_up: Weights,
-    pub compressor: Option<Compressor>,
-    pub indexer: Option<Indexer>,
+    pub compressors: Option<Compressors>,
 }
 
-pub(super) struct Compressor {
-    /// Values on top of scores.
+pub(super) struct Compressors {
+    /// Values and scores for the entries; then the same for the index keys, and the weights of the
+    /// indexer's heads.
     pub projection: Weights,
-    pub pooling: Pooling,
-}
-
-pub(super) struct Indexer {
-    pub compressor: Compressor,
-    pub query_up: Weights,
-    pub head_weights: Weights,
+    pub entries: Pooling,
+    pub index_keys: Option<Pooling>,
 }
 
 pub(super) struct Mixture {
@@ -95,6 +92,35 @@ impl Model {
         loader.finish()?;
         Ok(model)
     }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// The matrices that a step of so many tokens reads, if they choose their experts uniformly.
+    pub fn bytes_read(&self, tokens: usize) -> usize {
+        let chosen = self.config.num_experts_per_tok as f64 / self.config.n_routed_experts as f64;
+        let touched = 1.0 - (1.0 - chosen).powi(tokens as i32);
+        let entrance = |entrance: &Entrance| entrance.connection.projection.buffer().bytes();
+        let layer =
+            |Layer { attention: a, mixture: m, attention_entrance, mixture_entrance }: &Layer| {
+                let always = [
+                    &a.down,
+                    &a.query_up,
+                    &a.out_down,
+                    &a.out_up,
+                    &m.router,
+                    &m.shared_up,
+                    &m.shared_down,
+                ];
+                let compressors = a.compressors.as_ref().map(|all| &all.projection);
+                always.into_iter().chain(compressors).map(Weights::bytes).sum::<usize>()
+                    + entrance(attention_entrance)
+                    + entrance(mixture_entrance)
+                    + ((m.experts.up.bytes() + m.experts.down.bytes()) as f64 * touched) as usize
+            };
+        self.layers.iter().map(layer).sum::<usize>() + entrance(&self.exit) + self.head.bytes()
+    }
 }
 
 impl Loader<'_> {
@@ -105,7 +131,7 @@ impl Loader<'_> {
         shape: [usize; 2],
         gain: f32,
     ) -> Result<Weights> {
-        self.weights(&[stem], format, [1, 1], shape, gain)
+        self.weights(&[(stem, shape[0])], format, [1, 1], shape[1], gain)
     }
 
     fn norm(&mut self, stem: &str, width: usize) -> Result<Norm> {
@@ -149,50 +175,39 @@ impl Loader<'_> {
         let Config { hidden_size: hidden, q_lora_rank: rank, o_groups: groups, .. } = *self.config;
         let (heads, low) = (self.config.num_attention_heads, groups * self.config.o_lora_rank);
         let name = |leaf: &str| format!("{stem}.{leaf}");
+        let down = [(name("wq_a"), rank), (name("wkv"), HEAD_DIM)];
+        let mut up = vec![(name("wq_b"), heads * HEAD_DIM)];
+        if ratio == INDEX_RATIO {
+            up.push((name("indexer.wq_b"), self.config.index_n_heads * INDEX_DIM));
+        }
         Ok(Attention {
-            query_down: self.matrix(name("wq_a"), Fp8, [rank, hidden], 1.0)?,
+            down: self.weights(&down, Fp8, [1, 1], hidden, 1.0)?,
             query_norm: self.norm(&name("q_norm"), rank)?,
-            query_up: self.matrix(name("wq_b"), Fp8, [heads * HEAD_DIM, rank], 1.0)?,
-            kv: self.matrix(name("wkv"), Fp8, [HEAD_DIM, hidden], 1.0)?,
             kv_norm: self.norm(&name("kv_norm"), HEAD_DIM)?,
+            query_up: self.weights(&up, Fp8, [1, 1], rank, 1.0)?,
             sinks: self.plain(&name("attn_sink"), &[heads], [-1.0, 4.0])?,
             out_down: self.matrix(name("wo_a"), Fp8, [low, heads * HEAD_DIM / groups], 1.0)?,
             out_up: self.matrix(name("wo_b"), Fp8, [hidden, low], RANDOM_SUBLAYER_GAIN)?,
-            compressor: (ratio > 0).then(|| self.compressor(stem, ratio, HEAD_DIM)).transpose()?,
-            indexer: (ratio == INDEX_RATIO).then(|| self.indexer(&name("indexer"))).transpose()?,
+            compressors: (ratio > 0).then(|| self.compressors(stem, ratio)).transpose()?,
         })
     }
 
-    fn compressor(&mut self, owner: &str, ratio: usize, width: usize) -> Result<Compressor> {
-        let span = compressor_overlap(ratio) * width;
-        let name = |leaf: &str| format!("{owner}.compressor.{leaf}");
-        let shape = [span, self.config.hidden_size];
-        Ok(Compressor {
-            projection: self.weights(&["wkv", "wgate"].map(name), Bf16, [1, 1], shape, 1.0)?,
-            pooling: Pooling {
-                bias: self.plain(&name("ape"), &[ratio, span], [-1.0, 1.0])?,
-                norm: self.norm(&name("norm"), width)?,
-            },
-        })
-    }
-
-    fn indexer(&mut self, stem: &str) -> Result<Indexer> {
-        let Config { hidden_size, q_lora_rank, index_n_heads: heads, .. } = *self.config;
-        Ok(Indexer {
-            compressor: self.compressor(stem, INDEX_RATIO, INDEX_DIM)?,
-            query_up: self.matrix(
-                format!("{stem}.wq_b"),
-                Fp8,
-                [heads * INDEX_DIM, q_lora_rank],
-                1.0,
-            )?,
-            head_weights: self.matrix(
-                format!("{stem}.weights_proj"),
-                Bf16,
-                [heads, hidden_size],
-                1.0,
-            )?,
-        })
+    fn compressors(&mut self, stem: &str, ratio: usize) -> Result<Compressors> {
+        let mut stems = Vec::new();
+        let mut pooling = |owner: &str, width: usize| -> Result<_> {
+            let (name, span) = (format!("{stem}.{owner}"), compressor_overlap(ratio) * width);
+            stems.extend(["wkv", "wgate"].map(|leaf| (format!("{name}.{leaf}"), span)));
+            let bias = self.plain(&format!("{name}.ape"), &[ratio, span], [-1.0, 1.0])?;
+            Ok(Pooling { bias, norm: self.norm(&format!("{name}.norm"), width)? })
+        };
+        let entries = pooling("compressor", HEAD_DIM)?;
+        let index_keys =
+            (ratio == INDEX_RATIO).then(|| pooling("indexer.compressor", INDEX_DIM)).transpose()?;
+        if index_keys.is_some() {
+            stems.push((format!("{stem}.indexer.weights_proj"), self.config.index_n_heads));
+        }
+        let projection = self.weights(&stems, Bf16, [1, 1], self.config.hidden_size, 1.0)?;
+        Ok(Compressors { projection, entries, index_keys })
     }
 
     fn mixture(&mut self, stem: &str, hashed: bool) -> Result<Mixture> {
@@ -216,11 +231,11 @@ impl Loader<'_> {
     /// The gate and up projections of some experts, and their down projections.
     fn experts(&mut self, stems: &[String], format: WeightFormat) -> Result<(Weights, Weights)> {
         let (hidden, inner) = (self.config.hidden_size, self.config.moe_intermediate_size);
-        let mut stack = |leaves: &[&str], shape, gain| {
+        let mut stack = |leaves: &[&str], [rows, inputs]: [usize; 2], gain| {
             let names: Vec<_> = (stems.iter())
-                .flat_map(|stem| leaves.iter().map(move |leaf| format!("{stem}.{leaf}")))
+                .flat_map(|stem| leaves.iter().map(move |leaf| (format!("{stem}.{leaf}"), rows)))
                 .collect();
-            self.weights(&names, format, [stems.len(), leaves.len()], shape, gain)
+            self.weights(&names, format, [stems.len(), leaves.len()], inputs, gain)
         };
         let up = stack(&["w1", "w3"], [inner, hidden], 1.0)?;
         Ok((up, stack(&["w2"], [hidden, inner], RANDOM_SUBLAYER_GAIN)?))

@@ -1,17 +1,22 @@
 //! Sparse attention with a sink.
 
-use std::ptr::null_mut;
+use std::ops::Range;
 
-use super::recording::{Launch, optional};
+use lockstream_graphs::Read;
+
+use super::cache_rows::{PagedRead, RowsRead};
+use super::recording::{Launch, Node, optional};
 use super::{CacheRows, Paged, Recording};
 use crate::device::Matrix;
 use crate::error::Result;
-use crate::format::params::{AttentionMergeParams, SparseAttentionParams};
+use crate::format::params::{self, AttentionOddsParams, AttentionValuesParams, KeyTile, OddsTile};
 use crate::format::{Activation, BlockLayout, Family, HEAD_DIM, ROPE_DIM, Row, RowFormat, WINDOW};
 use crate::reference;
 
-/// Floats in the kernel's `Partial`.
-const PARTIAL: usize = HEAD_DIM + 4;
+const KEY_TILE: usize = params::KEY_TILE as usize;
+const VALUE_WARPS: usize = 4;
+/// The most scratch that odds take. More rows than fit are attended a slab at a time.
+const ODDS_BYTES: usize = 512 << 20;
 
 /// Everything that a layer's queries attend to.
 #[derive(Clone, Copy)]
@@ -42,122 +47,220 @@ pub fn sparse_attention<A: Activation>(
     (rope, eps): (&Matrix<f32>, f32),
     out: &mut Matrix<A>,
 ) -> Result<()> {
-    let (count, heads) = (rows.rows(), keys.sinks.cols());
-    // Decode has too few rows to fill the card, so a row's keys are split. The number of splits
-    // shapes the result's bits, and so must not follow the batch.
-    let splits = match rec.family() {
-        Family::Decode if rec.has_kernels() => {
-            if heads <= 16 {
-                10
-            } else {
-                5
-            }
-        }
-        _ => 1,
-    };
-    // Two tiles of heads share the widening of a key, but halve the number of blocks.
-    let crowded = count * splits * heads.div_ceil(16) > rec.multiprocessors();
-    let head_tiles = if heads > 16 && crowded { 2 } else { 1 };
-    let mut partials =
-        (splits > 1).then(|| rec.scratch("attention splits", count * heads, splits * PARTIAL));
+    let call = Call { rows, queries, keys, rope, eps };
+    if !rec.has_kernels() {
+        return call.on_host(rec, out);
+    }
+    let (count, tiles) = (rows.rows(), call.tiles());
+    let widths = [tiles * size_of::<KeyTile>(), tiles * call.head_tiles() * size_of::<OddsTile>()];
+    let slabs = (count * (widths[0] + widths[1])).div_ceil(ODDS_BYTES).max(1);
+    let slab = count.div_ceil(slabs).max(1);
+    let mut scratch = widths.map(|width| rec.scratch("attention odds", slab, width));
+    for first in (0..count.max(1)).step_by(slab) {
+        let own = first..count.min(first + slab);
+        call.odds(rec, own.clone(), &mut scratch)?;
+        call.values(rec, own, &scratch, out)?;
+    }
+    Ok(())
+}
 
-    let format = RowFormat::kv::<A>();
-    let ratio = keys.entries.map_or(0, |entries| entries.paged.ratio());
-    let picked = keys.entries.and_then(|entries| entries.picked);
-    let picks = picked.map_or(0, Matrix::cols);
-    let mut node = rec.node("sparse_attention");
-    let rows = node.read("rows", rows, [count, 1])?;
-    let queries = node.read("queries", queries, [count, heads * HEAD_DIM])?;
-    let turns = node.read("rope", rope, [count, ROPE_DIM])?;
-    let sinks = node.read("sinks", keys.sinks, [1, heads])?;
-    let fresh = keys.fresh.read_fresh(&mut node, format, count)?;
-    let ring = keys.ring.read(&mut node, "ring", BlockLayout { format, rows: WINDOW })?;
-    let paged =
-        keys.entries.map(|entries| entries.paged.read(&mut node, format, ratio)).transpose()?;
-    let picked = picked.map(|picked| node.read("picked", picked, [count, picks])).transpose()?;
-    let (whole, parts) = match &mut partials {
-        Some(partials) => {
-            (None, Some(node.write("splits", partials, [count * heads, splits * PARTIAL])?))
-        }
-        None => (Some(node.write("out", out, [count, heads * HEAD_DIM])?), None),
-    };
-    node.finish(
-        Launch::new([count * heads.div_ceil(16 * head_tiles), splits], HEAD_DIM / 2)
-            .shared(shared_bytes(16 * head_tiles))
-            .define("HEADS", heads)
-            .define("HEAD_TILES", head_tiles)
-            .define("SPLITS", splits)
-            .define("RATIO", ratio)
-            .define("PICKS", picks),
-        move |a| SparseAttentionParams {
-            rows: a.read(rows),
-            page_table: optional(a, paged.map(|paged| paged.table)),
-            picked: optional(a, picked),
-            queries: a.read(queries).cast(),
-            rope: a.read(turns),
-            sink: a.read(sinks),
-            fresh: a.read(fresh.bytes),
-            ring: a.read(ring.bytes),
-            pages: optional(a, paged.map(|paged| paged.pages.bytes)),
-            out: whole.map_or(null_mut(), |out| a.write(out).cast()),
-            partials: parts.map_or(null_mut(), |parts| a.write(parts)),
-            fresh_stride: fresh.stride,
-            ring_stride: ring.stride,
-            page_stride: paged.map_or(0, |paged| paged.pages.stride),
-            table_width: paged.map_or(0, |paged| paged.width as i32),
-            eps,
-        },
-        move |m| {
-            let entries = paged.map(|paged| {
+struct Call<'a, A> {
+    rows: &'a Matrix<Row>,
+    queries: &'a Matrix<A>,
+    keys: Keys<'a>,
+    rope: &'a Matrix<f32>,
+    eps: f32,
+}
+
+/// The reads that every node of a call declares. The second kernel reaches the caches too, through
+/// the addresses that the first one leaves.
+#[derive(Clone, Copy)]
+struct Sources {
+    rows: Read<Row>,
+    rope: Read<f32>,
+    sinks: Read<f32>,
+    fresh: RowsRead,
+    ring: RowsRead,
+    paged: Option<PagedRead>,
+    picked: Option<Read<i32>>,
+}
+
+impl<A: Activation> Call<'_, A> {
+    fn heads(&self) -> usize {
+        self.keys.sinks.cols()
+    }
+
+    fn head_tiles(&self) -> usize {
+        self.heads().div_ceil(16)
+    }
+
+    fn shape(&self) -> [usize; 2] {
+        [self.rows.rows(), self.heads() * HEAD_DIM]
+    }
+
+    fn picked(&self) -> Option<&Matrix<i32>> {
+        self.keys.entries.and_then(|entries| entries.picked)
+    }
+
+    /// The most tiles of keys that a row can have.
+    fn tiles(&self) -> usize {
+        let capacity = self.keys.entries.map_or(0, |entries| entries.paged.capacity());
+        (WINDOW + self.picked().map_or(capacity, Matrix::cols)).div_ceil(KEY_TILE)
+    }
+
+    fn declare(&self, node: &mut Node<'_>) -> Result<Sources> {
+        let (count, format, keys) = (self.rows.rows(), RowFormat::kv::<A>(), self.keys);
+        let paged =
+            keys.entries.map(|Entries { paged, .. }| paged.read(node, format, paged.ratio()));
+        let picked =
+            self.picked().map(|picked| node.read("picked", picked, [count, picked.cols()]));
+        Ok(Sources {
+            rows: node.read("rows", self.rows, [count, 1])?,
+            rope: node.read("rope", self.rope, [count, ROPE_DIM])?,
+            sinks: node.read("sinks", keys.sinks, [1, self.heads()])?,
+            fresh: keys.fresh.read_fresh(node, format, count)?,
+            ring: keys.ring.read(node, "ring", BlockLayout { format, rows: WINDOW })?,
+            paged: paged.transpose()?,
+            picked: picked.transpose()?,
+        })
+    }
+
+    fn on_host(&self, rec: &mut Recording<A>, out: &mut Matrix<A>) -> Result<()> {
+        let (eps, picks) = (self.eps, self.picked().map_or(0, Matrix::cols));
+        let mut node = rec.joining_node("sparse_attention");
+        let from = self.declare(&mut node)?;
+        let queries = node.read("queries", self.queries, self.shape())?;
+        let out = node.write("out", out, self.shape())?;
+        node.host(move |m| {
+            let entries = from.paged.map(|paged| {
                 let (table, pages) = paged.view(m);
-                reference::Entries { table, pages, picked: picked.map(|all| (m.read(all), picks)) }
+                reference::Entries {
+                    table,
+                    pages,
+                    picked: from.picked.map(|all| (m.read(all), picks)),
+                }
             });
-            let keys = reference::Keys { window: (fresh.view(m), ring.view(m)), entries };
-            let (rows, queries) = (m.read(rows), m.read(queries));
-            let out = m.write(whole.expect("the CPU does not split"));
+            let keys = reference::Keys { window: (from.fresh.view(m), from.ring.view(m)), entries };
+            let (rows, sinks, rope) = (m.read(from.rows), m.read(from.sinks), m.read(from.rope));
             reference::sparse_attention(
                 rows,
-                queries,
+                m.read(queries),
                 &keys,
-                m.read(sinks),
-                m.read(turns),
+                sinks,
+                rope,
                 eps,
-                out,
+                m.write(out),
             );
-        },
-    )?;
-    partials.map_or(Ok(()), |partials| merge(rec, &partials, keys.sinks, rope, out))
-}
+        })
+    }
 
-/// The size of the kernel's `Memory`, which it asserts: 768 addresses of keys, and for each head
-/// eight shares of its logits, its odds and eleven more floats.
-fn shared_bytes(heads: usize) -> usize {
-    768 * 16 + heads * (8 * 40 * 4 + 40 * 2 + 11 * 4)
-}
+    /// The numbers of head tiles that a block might take, largest first. More of them share the
+    /// widening of a key, and fewer give more blocks.
+    fn head_tile_choices(&self) -> impl Iterator<Item = usize> + Clone {
+        [4, 2, 1].into_iter().filter(|&own| own <= self.head_tiles().next_power_of_two())
+    }
 
-fn merge<A: Activation>(
-    rec: &mut Recording<A>,
-    partials: &Matrix<f32>,
-    sinks: &Matrix<f32>,
-    rope: &Matrix<f32>,
-    out: &mut Matrix<A>,
-) -> Result<()> {
-    let (count, heads, splits) = (rope.rows(), sinks.cols(), partials.cols() / PARTIAL);
-    let mut node = rec.node("attention_merge");
-    let partials = node.read("splits", partials, [count * heads, splits * PARTIAL])?;
-    let sinks = node.read("sinks", sinks, [1, heads])?;
-    let rope = node.read("rope", rope, [count, ROPE_DIM])?;
-    let out = node.write("out", out, [count, heads * HEAD_DIM])?;
-    node.finish(
-        Launch::new([count * heads, 1], HEAD_DIM / 4)
-            .define("HEADS", heads)
-            .define("SPLITS", splits),
-        move |a| AttentionMergeParams {
-            partials: a.read(partials),
-            rope: a.read(rope),
-            sink: a.read(sinks),
-            out: a.write(out).cast(),
-        },
-        |_| unreachable!("the CPU does not split"),
-    )
+    fn launch(&self, rows: usize, head_tiles: usize, across: usize, warps: usize) -> Launch {
+        Launch::new([rows * self.head_tiles().div_ceil(head_tiles), across], 32 * warps)
+            .define("HEADS", self.heads())
+            .define("HEAD_TILES", head_tiles)
+            .define("RATIO", self.keys.entries.map_or(0, |entries| entries.paged.ratio()))
+            .define("PICKS", self.picked().map_or(0, Matrix::cols))
+    }
+
+    fn odds(
+        &self,
+        rec: &mut Recording<A>,
+        own: Range<usize>,
+        scratch: &mut [Matrix<u8>; 2],
+    ) -> Result<()> {
+        let (tiles, eps, resident_warps) = (self.tiles(), self.eps, 8 * rec.multiprocessors());
+        let blocks = |head_tiles: usize| own.len() * self.head_tiles().div_ceil(head_tiles);
+        // However long a row may grow, few have more than twenty tiles.
+        let fills = |&head_tiles: &usize| blocks(head_tiles) * tiles.min(20) >= resident_warps;
+        // Where there are too few tiles for that, each is shared by the four warps of a block.
+        let crowded = self.head_tiles() > 1 && 2 * blocks(1) * tiles.min(20) > resident_warps;
+        let few = (if crowded { 2 } else { 1 }, 4);
+        let (head_tiles, sharers) =
+            self.head_tile_choices().find(fills).map_or(few, |own| (own, 1));
+        let warps = if head_tiles == 4 { 8 } else { 4 };
+        let across = resident_warps * sharers / (blocks(head_tiles) * warps).max(1);
+        let across = across.clamp(1, tiles.div_ceil(warps / sharers).min(40));
+
+        let mut node = rec.joining_node("attention_odds");
+        let from = self.declare(&mut node)?;
+        let queries = node.read("queries", self.queries, self.shape())?;
+        let [keys, odds] = scratch.each_mut().map(|matrix| node.write_bytes(matrix.buffer_mut()));
+        let launch = self.launch(own.len(), head_tiles, across, warps);
+        node.kernel(
+            launch.define("SHARERS", sharers).shared(16 * head_tiles * (2 * HEAD_DIM + 48)),
+            move |a| AttentionOddsParams {
+                rows: a.read(from.rows),
+                page_table: optional(a, from.paged.map(|paged| paged.table)),
+                picked: optional(a, from.picked),
+                queries: a.read(queries).cast(),
+                rope: a.read(from.rope),
+                fresh: a.read(from.fresh.bytes),
+                ring: a.read(from.ring.bytes),
+                pages: optional(a, from.paged.map(|paged| paged.pages.bytes)),
+                keys: a.write(keys).cast(),
+                odds: a.write(odds).cast(),
+                fresh_stride: from.fresh.stride,
+                ring_stride: from.ring.stride,
+                page_stride: from.paged.map_or(0, |paged| paged.pages.stride),
+                table_width: from.paged.map_or(0, |paged| paged.width as i32),
+                first_row: own.start as i32,
+                tiles: tiles as i32,
+                eps,
+            },
+        )
+    }
+
+    fn values(
+        &self,
+        rec: &mut Recording<A>,
+        own: Range<usize>,
+        scratch: &[Matrix<u8>; 2],
+        out: &mut Matrix<A>,
+    ) -> Result<()> {
+        // Decode has too few rows to fill the card, so a block's warps share a row's keys. That
+        // shapes the result's bits, and so must not follow the batch.
+        let splits = if rec.family() == Family::Decode { VALUE_WARPS } else { 1 };
+        let across = |units: usize| HEAD_DIM / 16 / units * splits / VALUE_WARPS;
+        // The most runs of 16 channels, and then the most heads, that give enough blocks.
+        let fills = |&(head_tiles, units): &(usize, usize)| {
+            let enough = rec.multiprocessors() * if units == 4 { 14 } else { 3 } / 8;
+            own.len() * self.head_tiles().div_ceil(head_tiles) * across(units) >= enough
+        };
+        let choices = self.head_tile_choices().map(|head_tiles| (head_tiles, 4));
+        let (head_tiles, units) = choices.chain([(1, 2)]).find(fills).unwrap_or((1, 1));
+        let stages = [5, 3, 2][units.ilog2() as usize];
+        // The kernel's `Stage` and `Memory`, which it asserts.
+        let stage = 32 * KEY_TILE * units + head_tiles * size_of::<OddsTile>() + 2 * KEY_TILE;
+        let handed = if splits > 1 { VALUE_WARPS } else { 1 } * head_tiles * units * 1024;
+        let shared_bytes =
+            (VALUE_WARPS * stages * stage).max(handed) + VALUE_WARPS * head_tiles * 128;
+        let tiles = self.tiles();
+
+        let mut node = rec.node("attention_values");
+        let from = self.declare(&mut node)?;
+        let [keys, odds] = scratch.each_ref().map(|matrix| node.read_bytes(matrix.buffer()));
+        let out = node.write("out", out, self.shape())?;
+        node.kernel(
+            (self.launch(own.len(), head_tiles, across(units), VALUE_WARPS).shared(shared_bytes))
+                .define("SPLITS", splits)
+                .define("UNITS", units)
+                .define("STAGES", stages),
+            move |a| AttentionValuesParams {
+                rows: a.read(from.rows),
+                keys: a.read(keys).cast(),
+                odds: a.read(odds).cast(),
+                rope: a.read(from.rope),
+                sink: a.read(from.sinks),
+                out: a.write(out).cast(),
+                first_row: own.start as i32,
+                tiles: tiles as i32,
+            },
+        )
+    }
 }

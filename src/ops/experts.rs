@@ -1,7 +1,7 @@
 //! Routing, and the routed experts.
 
 use super::recording::{Launch, optional, require};
-use super::tiling::{Tiling, Work};
+use super::tiling::{FEW_EXPERTS, Tiling, Work};
 use super::{Recording, Weights};
 use crate::device::Matrix;
 use crate::error::Result;
@@ -9,8 +9,10 @@ use crate::format::params::{ExpertGroupsParams, ExpertLinearParams, ExpertSumPar
 use crate::format::{Activation, Family};
 use crate::reference::{self, Epilogue};
 
-/// Grouping has a thread for each expert.
+/// Routing and grouping have a thread for each expert.
 const MAX_EXPERTS: usize = 1024;
+/// Up to this many choices, each block of a product finds its own group.
+const UNGROUPED_CHOICES: usize = 64;
 
 /// How a layer picks a token's experts.
 pub enum Choice {
@@ -50,6 +52,9 @@ pub fn route<A: Activation>(
     node.require(chosen <= experts.min(32), || {
         format!("cannot choose {chosen} of {experts} experts; the most is {}", experts.min(32))
     })?;
+    node.require(experts <= MAX_EXPERTS, || {
+        format!("{experts} experts are more than {MAX_EXPERTS}")
+    })?;
     let tokens = node.read("tokens", tokens, [count, 1])?;
     let logits = node.read("logits", logits, [count, experts])?;
     let (table, bias) = match choice {
@@ -59,7 +64,7 @@ pub fn route<A: Activation>(
     let ids = node.write("ids", &mut routing.ids, [count, chosen])?;
     let shares = node.write("shares", &mut routing.shares, [count, chosen])?;
     node.finish(
-        (Launch::new([count, 1], 32).define("EXPERTS", experts))
+        (Launch::new([count, 1], experts.next_multiple_of(32)).define("EXPERTS", experts))
             .define("CHOSEN", chosen)
             .define("HASHED", table.is_some()),
         move |a| RouteParams {
@@ -81,14 +86,28 @@ pub fn route<A: Activation>(
     )
 }
 
-/// Records the sum of each token's routed experts, in the order of its choices, and of `shared`.
+/// Records the sum of each token's routed experts, in the order of its choices.
 pub fn routed_experts<A: Activation>(
     rec: &mut Recording<A>,
     x: &Matrix<A>,
     routing: &Routing,
     experts: &Experts,
-    shared: Option<&Matrix<A>>,
     out: &mut Matrix<A>,
+) -> Result<()> {
+    let choices = routing.ids.rows() * routing.ids.cols();
+    let mut results = rec.scratch("expert results", choices, experts.down.outputs());
+    expert_results(rec, x, routing, experts, &mut results)?;
+    sum(rec, &routing.ids, &results, out)
+}
+
+/// Records each choice's result, times its share, as a row of `results`. The row of a choice of -1
+/// is left as it is.
+pub fn expert_results<A: Activation>(
+    rec: &mut Recording<A>,
+    x: &Matrix<A>,
+    routing: &Routing,
+    experts: &Experts,
+    results: &mut Matrix<A>,
 ) -> Result<()> {
     let (up, down) = (experts.up.shape(), experts.down.shape());
     let fits = [up.count, up.halves, up.outputs, down.halves] == [down.count, 2, down.inputs, 1];
@@ -99,20 +118,31 @@ pub fn routed_experts<A: Activation>(
     // Room for twice the average load, so that few experts need their weights read twice.
     let largest = if rec.family() == Family::Decode { 32 } else { 64 };
     let size = (2 * choices).div_ceil(up.count).next_power_of_two().clamp(8, largest);
-    let groups = group(rec, &routing.ids, up.count, size)?;
+    let groups =
+        if choices <= UNGROUPED_CHOICES && rec.has_kernels() && rec.family() == Family::Decode {
+            let size = size.min(routing.ids.rows().next_power_of_two());
+            Groups { size, experts: routing.ids.column(), members: None }
+        } else {
+            group(rec, &routing.ids, up.count, size)?
+        };
 
     let mut hidden = rec.scratch("expert activations", choices, up.outputs);
-    let gate = Epilogue::Swiglu { limit: experts.limit };
-    project(rec, &groups, routing, x, (&experts.up, gate), &mut hidden)?;
-    let mut results = rec.scratch("expert results", choices, down.outputs);
-    project(rec, &groups, routing, &hidden, (&experts.down, Epilogue::Plain), &mut results)?;
-    sum(rec, &routing.ids, &results, shared, out)
+    project(rec, &groups, routing, x, (experts, Projection::Up), &mut hidden)?;
+    project(rec, &groups, routing, &hidden, (experts, Projection::Down), results)
 }
 
-/// Choices, gathered by expert. A row of `members` is one block's tokens.
+#[derive(Clone, Copy, PartialEq)]
+enum Projection {
+    Up,
+    Down,
+}
+
+/// Choices, gathered by expert. A group is one block's tokens.
 struct Groups {
+    size: usize,
     experts: Matrix<i32>,
-    members: Matrix<i32>,
+    /// Without these, `experts` are the choices' own, and the blocks do the gathering.
+    members: Option<Matrix<i32>>,
 }
 
 fn group<A: Activation>(
@@ -124,14 +154,12 @@ fn group<A: Activation>(
     let choices = ids.rows() * ids.cols();
     // Only an expert's last group can have room left.
     let most = choices.min(count + choices / size);
-    let mut groups = Groups {
-        experts: rec.scratch("group experts", most, 1),
-        members: rec.scratch("group members", most, size),
-    };
+    let (mut of_groups, mut in_groups) =
+        (rec.scratch("group experts", most, 1), rec.scratch("group members", most, size));
     let mut node = rec.node("expert_groups");
     let ids = node.read("ids", ids, [ids.rows(), ids.cols()])?;
-    let experts = node.write("experts", &mut groups.experts, [most, 1])?;
-    let members = node.write("members", &mut groups.members, [most, size])?;
+    let experts = node.write("experts", &mut of_groups, [most, 1])?;
+    let members = node.write("members", &mut in_groups, [most, size])?;
     let threads = if choices > 1024 { MAX_EXPERTS } else { count.next_multiple_of(32) };
     node.finish(
         Launch::new([1, 1], threads).define("EXPERTS", count).define("GROUP", size),
@@ -144,7 +172,7 @@ fn group<A: Activation>(
         },
         move |m| reference::expert_groups(m.read(ids), m.write(experts), m.write(members)),
     )?;
-    Ok(groups)
+    Ok(Groups { size, experts: of_groups, members: Some(in_groups) })
 }
 
 fn project<A: Activation>(
@@ -152,41 +180,59 @@ fn project<A: Activation>(
     groups: &Groups,
     routing: &Routing,
     x: &Matrix<A>,
-    (weights, epilogue): (&Weights, Epilogue),
+    (both, projection): (&Experts, Projection),
     out: &mut Matrix<A>,
 ) -> Result<()> {
-    let (shape, most, size) = (weights.shape(), groups.members.rows(), groups.members.cols());
+    let (weights, epilogue) = match projection {
+        Projection::Up => (&both.up, Epilogue::Swiglu { limit: both.limit }),
+        Projection::Down => (&both.down, Epilogue::Plain),
+    };
+    let (shape, most, size) = (weights.shape(), groups.experts.rows(), groups.size);
     let (tokens, chosen) = (routing.ids.rows(), routing.ids.cols());
     let tiling = Tiling::choose(Work {
         weights: shape,
         family: rec.family(),
         tokens: size,
-        matrices: most,
+        experts: Some(most),
         groups: 1,
         multiprocessors: rec.multiprocessors(),
     });
-    let rows = if epilogue == Epilogue::Plain { tokens * chosen } else { tokens };
-    let mut node = rec.node("expert_linear");
+    // The down projection comes last, which gives other branches the longest to finish.
+    let (mut node, rows) = match projection {
+        Projection::Up => (rec.node("expert_linear"), tokens),
+        Projection::Down => (rec.joining_node("expert_linear"), tokens * chosen),
+    };
     let experts = node.read("experts", &groups.experts, [most, 1])?;
-    let members = node.read("members", &groups.members, [most, tiling.block_tokens()])?;
+    let members =
+        groups.members.as_ref().map(|all| node.read("members", all, [most, tiling.token_rows()]));
+    let members = members.transpose()?;
     let shares = node.read("shares", &routing.shares, [tokens, chosen])?;
     let x = node.read("x", x, [rows, shape.inputs])?;
     let out = node.write("out", out, [tokens * chosen, shape.outputs])?;
     let packed = weights.declare(&mut node)?;
+    let next = both.down.declare(&mut node)?;
+    let sends_next = projection == Projection::Up && most <= FEW_EXPERTS;
+    let of_next =
+        |all: &Matrix<u8>| if sends_next { all.buffer().bytes() / shape.count } else { 0 };
     let widener = weights.widener(packed);
     node.finish(
-        tiling.launch([tiling.output_blocks(), most]).define("CHOSEN", chosen),
+        (tiling.launch([tiling.grid(size)[1], most]).define("CHOSEN", chosen))
+            .define("GROUPED", members.is_some())
+            .define("NEXT_VALUES", of_next(&both.down.values))
+            .define("NEXT_SCALES", of_next(&both.down.scales)),
         move |a| ExpertLinearParams {
             weights: packed.packed(a),
+            next: next.packed(a),
             experts: a.read(experts),
-            members: a.read(members),
+            members: optional(a, members),
             shares: a.read(shares),
             x: a.read(x).cast(),
             out: a.write(out).cast(),
             limit: epilogue.limit(),
         },
         move |m| {
-            let (groups, weights) = ((m.read(experts), m.read(members)), widener.matrices(m));
+            let groups = (m.read(experts), m.read(members.expect("the CPU always groups")));
+            let weights = widener.matrices(m);
             let (x, shares, out) = (m.read(x), m.read(shares), m.write(out));
             reference::expert_linear(groups, x, shape.inputs, weights, epilogue, shares, out);
         },
@@ -197,7 +243,6 @@ fn sum<A: Activation>(
     rec: &mut Recording<A>,
     ids: &Matrix<i32>,
     results: &Matrix<A>,
-    shared: Option<&Matrix<A>>,
     out: &mut Matrix<A>,
 ) -> Result<()> {
     const THREADS: usize = 128;
@@ -206,7 +251,6 @@ fn sum<A: Activation>(
     node.require_multiple("the width", width, 8)?;
     let ids = node.read("ids", ids, [tokens, chosen])?;
     let routed = node.read("results", results, [tokens * chosen, width])?;
-    let shared = shared.map(|shared| node.read("shared", shared, [tokens, width])).transpose()?;
     let out = node.write("out", out, [tokens, width])?;
     node.finish(
         Launch::new([tokens, width.div_ceil(8 * THREADS)], THREADS)
@@ -215,12 +259,8 @@ fn sum<A: Activation>(
         move |a| ExpertSumParams {
             ids: a.read(ids),
             routed: a.read(routed).cast(),
-            shared: optional(a, shared),
             out: a.write(out).cast(),
         },
-        move |m| {
-            let shared = shared.map(|shared| m.read(shared));
-            reference::expert_sum(m.read(ids), m.read(routed), shared, width, m.write(out));
-        },
+        move |m| reference::expert_sum(m.read(ids), m.read(routed), width, m.write(out)),
     )
 }

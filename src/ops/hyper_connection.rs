@@ -8,7 +8,7 @@ use crate::device::Matrix;
 use crate::error::Result;
 use crate::format::params::{HcCollapseParams, HcGatesParams, HcProjectParams};
 use crate::format::{Activation, HC_GATES, HC_PARTS, HC_SLICE, STREAMS};
-use crate::reference::{self, Mixing};
+use crate::reference::{self, Mixing, Update};
 
 /// One hyper-connection: 24 outputs and 3 scales around a sublayer, or 4 and 1 before the head.
 pub struct HyperConnection {
@@ -59,6 +59,14 @@ impl MixingRead {
     }
 }
 
+/// A sublayer's result, still in the terms that add up to it.
+pub struct Sum<A> {
+    /// The same number of adjacent rows for each token.
+    pub terms: Matrix<A>,
+    /// One more row for each token.
+    pub extra: Option<Matrix<A>>,
+}
+
 /// Records the projection of the streams, left in `parts` for [`hc_collapse`] and [`hc_gates`].
 ///
 /// `update` is the last sublayer's result with its gates. It is written back into the streams
@@ -66,7 +74,7 @@ impl MixingRead {
 pub fn hc_project<A: Activation>(
     rec: &mut Recording<A>,
     hc: &HyperConnection,
-    update: Option<(&Matrix<A>, &Matrix<f32>)>,
+    update: Option<(&Sum<A>, &Matrix<f32>)>,
     streams: &mut Matrix<A>,
     parts: &mut Matrix<f32>,
 ) -> Result<()> {
@@ -76,8 +84,11 @@ pub fn hc_project<A: Activation>(
     node.require_multiple("the width", width, HC_SLICE)?;
     node.require(outputs < HC_PARTS, || format!("{outputs} outputs are more than 24"))?;
     let weights = node.read("projection", &hc.projection, [outputs, STREAMS * width])?;
-    let result =
-        update.map(|(result, _)| node.read("result", result, [count, width])).transpose()?;
+    let each = update.map_or(0, |(sum, _)| sum.terms.rows() / count.max(1));
+    let terms =
+        update.map(|(sum, _)| node.read("terms", &sum.terms, [count * each, width])).transpose()?;
+    let extra = update.and_then(|(sum, _)| sum.extra.as_ref());
+    let extra = extra.map(|extra| node.read("extra", extra, [count, width])).transpose()?;
     let gates =
         update.map(|(_, gates)| node.read("gates", gates, [count, HC_GATES])).transpose()?;
     let streams = node.write("streams", streams, [count, STREAMS * width])?;
@@ -89,17 +100,23 @@ pub fn hc_project<A: Activation>(
     node.finish(
         (Launch::new([slices, walkers], HC_SLICE).define("WIDTH", width))
             .define("OUTPUTS", outputs)
-            .define("UPDATED", update.is_some()),
+            .define("TERMS", each)
+            .define("EXTRA", u8::from(extra.is_some())),
         move |a| HcProjectParams {
             weights: a.read(weights),
-            update: optional(a, result),
+            terms: optional(a, terms),
+            extra: optional(a, extra),
             gates: optional(a, gates),
             streams: a.write(streams).cast(),
             parts: a.write(parts),
             count: count as i32,
         },
         move |m| {
-            let update = result.zip(gates).map(|(result, gates)| (m.read(result), m.read(gates)));
+            let update = terms.zip(gates).map(|(terms, gates)| Update {
+                terms: m.read(terms),
+                extra: extra.map(|extra| m.read(extra)),
+                gates: m.read(gates),
+            });
             reference::hc_project(m.read(weights), update, m.write(streams), m.write(parts), width);
         },
     )

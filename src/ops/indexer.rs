@@ -6,7 +6,7 @@ use super::{Paged, Recording};
 use crate::device::Matrix;
 use crate::error::Result;
 use crate::format::params::{IndexQueryParams, IndexerScoresParams, IndexerTopkParams};
-use crate::format::{Activation, Family, INDEX_DIM, INDEX_RATIO, ROPE_DIM, Row, RowFormat};
+use crate::format::{Activation, INDEX_DIM, INDEX_RATIO, ROPE_DIM, Row};
 use crate::reference;
 
 /// The most scratch that scores take. More rows than fit are selected a slab at a time.
@@ -14,36 +14,37 @@ const SCORE_BYTES: usize = 512 << 20;
 /// Selection packs a position into 23 bits.
 const MAX_SCORES: usize = 1 << 23;
 const WARPS: usize = 4;
+const TOPK_THREADS: usize = 1024;
+/// The top-k kernel's `Memory`, which it asserts: marks, candidates and bins, and a little more.
+const TOPK_SHARED_BYTES: usize = (32 + 32 + 6) << 10;
 
-/// Each row's indexer heads, and how much each of them counts.
+/// Each row's indexer heads, how much each of them counts, and the row's rotation.
 #[derive(Clone, Copy)]
 pub struct IndexQueries<'a, A> {
+    /// As projected; for FP8 keys, as [`index_query`] leaves them.
     pub heads: &'a Matrix<A>,
     pub weights: &'a Matrix<f32>,
+    pub rope: &'a Matrix<f32>,
 }
 
-/// Records readying projected queries, in place, for keys of the given format.
+/// Records readying projected queries for FP8 keys, in place: rotated, and transformed as the keys are.
 pub fn index_query<A: Activation>(
     rec: &mut Recording<A>,
     rope: &Matrix<f32>,
-    keys: RowFormat,
     queries: &mut Matrix<A>,
 ) -> Result<()> {
     let (rows, heads) = (queries.rows(), queries.cols() / INDEX_DIM);
-    let spread = keys == RowFormat::KeyFp8;
     let mut node = rec.node("index_query");
     let rope = node.read("rope", rope, [rows, ROPE_DIM])?;
     let queries = node.write("queries", queries, [rows, heads * INDEX_DIM])?;
     node.finish(
-        Launch::new([(rows * heads).div_ceil(WARPS), 1], 32 * WARPS)
-            .define("HEADS", heads)
-            .define("HADAMARD", spread),
+        Launch::new([(rows * heads).div_ceil(WARPS), 1], 32 * WARPS).define("HEADS", heads),
         move |a| IndexQueryParams {
             rope: a.read(rope),
             queries: a.write(queries).cast(),
             count: (rows * heads) as i32,
         },
-        move |m| reference::index_query(m.read(rope), spread, heads, m.write(queries)),
+        move |m| reference::index_query(m.read(rope), heads, m.write(queries)),
     )
 }
 
@@ -58,19 +59,21 @@ pub fn indexer_scores<A: Activation>(
 ) -> Result<()> {
     let (count, heads, width) = (rows.rows(), queries.weights.cols(), keys.capacity());
     let format = keys.pages.layout().format;
-    let resident_warps = 2 * WARPS * rec.multiprocessors();
+    let resident_blocks = 2 * rec.multiprocessors();
     let mut node = rec.node("indexer_scores");
     node.require(format.width() == INDEX_DIM, || format!("{format:?} rows are not index keys"))?;
     require_rounded(&node, format)?;
     let rows = node.read("rows", rows, [count, 1])?;
     let weights = node.read("weights", queries.weights, [count, heads])?;
+    let rope = node.read("rope", queries.rope, [count, ROPE_DIM])?;
     let queries = node.read("heads", queries.heads, [count, heads * INDEX_DIM])?;
     let keys = keys.read(&mut node, format, INDEX_RATIO)?;
     let scores = node.write("scores", scores, [count, width])?;
 
-    let workers = (resident_warps / count).clamp(1, width / 16);
+    let across = (resident_blocks / count).clamp(1, width / (16 * WARPS));
     node.finish(
-        Launch::new([(count * workers).div_ceil(WARPS), 1], 32 * WARPS)
+        Launch::new([count, across], 32 * WARPS)
+            .shared(WARPS * 3 * (4096 + 128))
             .define("FORMAT", format_args!("{format:?}"))
             .define("HEADS", heads),
         move |a| IndexerScoresParams {
@@ -78,17 +81,17 @@ pub fn indexer_scores<A: Activation>(
             page_table: a.read(keys.table),
             queries: a.read(queries).cast(),
             head_weights: a.read(weights),
+            rope: a.read(rope),
             pages: a.read(keys.pages.bytes),
             scores: a.write(scores),
             page_stride: keys.pages.stride,
             table_width: keys.width as i32,
             score_width: width as i32,
-            count: count as i32,
-            workers: workers as i32,
             skip_up_to: skip_up_to as i32,
         },
         move |m| {
-            let (rows, queries, weights) = (m.read(rows), m.read(queries), m.read(weights));
+            let (rows, queries, weights) =
+                (m.read(rows), (m.read(queries), m.read(rope)), m.read(weights));
             reference::indexer_scores(
                 rows,
                 queries,
@@ -112,16 +115,22 @@ pub fn indexer_topk<A: Activation>(
     picked: &mut Matrix<i32>,
 ) -> Result<()> {
     let (count, width, picks) = (rows.rows(), scores.cols(), picked.cols());
-    let threads = if rec.family() == Family::Decode { 1024 } else { 256 };
+    // A cluster shares the pass over a long row, where there are multiprocessors to spare.
+    let spare = (rec.multiprocessors() * 7 / 8 / count.max(1)).clamp(1, 8);
+    let parts = if width > 1 << 16 { 1 << spare.ilog2() } else { 1 };
     let mut node = rec.node("indexer_topk");
     node.require(width <= MAX_SCORES, || {
         format!("{width} scores a row are more than {MAX_SCORES}")
     })?;
+    node.require_multiple("the width of `scores`", width, 4)?;
     let rows = node.read("rows", rows, [count, 1])?;
     let scores = node.read("scores", scores, [count, width])?;
     let picked = node.write("picked", picked, [count, picks])?;
     node.finish(
-        Launch::new([count, 1], threads).define("PICKS", picks),
+        Launch::new([count * parts, 1], TOPK_THREADS)
+            .define("PARTS", parts)
+            .shared(TOPK_SHARED_BYTES)
+            .define("PICKS", picks),
         move |a| IndexerTopkParams {
             rows: a.read(rows),
             scores: a.read(scores),
@@ -141,9 +150,11 @@ pub fn indexer_select<A: Activation>(
     picked: &mut Matrix<i32>,
 ) -> Result<()> {
     let (count, width) = (rows.rows(), keys.capacity());
-    let counts = [queries.heads.rows(), queries.weights.rows(), picked.rows()];
-    super::recording::require("indexer_select", count > 0 && counts == [count; 3], || {
-        format!("`heads`, `weights` and `picked` have {counts:?} rows but `rows` has {count}")
+    let counts = [queries.heads.rows(), queries.weights.rows(), queries.rope.rows(), picked.rows()];
+    super::recording::require("indexer_select", count > 0 && counts == [count; 4], || {
+        format!(
+            "`heads`, `weights`, `rope` and `picked` have {counts:?} rows but `rows` has {count}"
+        )
     })?;
     let slab = (SCORE_BYTES / (4 * width.max(1))).clamp(1, count);
     let scratch = rec.scratch("index scores", slab, width);
@@ -152,10 +163,11 @@ pub fn indexer_select<A: Activation>(
         let (rows, mut scores) = (rows.view(own.clone()), scratch.view(0..own.len()));
         let (heads, weights) =
             (&queries.heads.view(own.clone()), &queries.weights.view(own.clone()));
+        let rope = &queries.rope.view(own.clone());
         indexer_scores(
             rec,
             &rows,
-            IndexQueries { heads, weights },
+            IndexQueries { heads, weights, rope },
             keys,
             picked.cols(),
             &mut scores,

@@ -1,5 +1,7 @@
 //! Dense projections, and the norm between two of them.
 
+use std::ptr::null_mut;
+
 use half::bf16;
 use lockstream_graphs::Read;
 
@@ -22,7 +24,18 @@ pub fn linear<A: Activation, O: Activation>(
     weights: &Weights,
     out: &mut Matrix<O>,
 ) -> Result<()> {
-    project(rec, x, weights, Epilogue::Plain, out)
+    project(rec, x, weights, Epilogue::Plain, vec![out])
+}
+
+/// Records up to three projections of one input in one launch. Their weights lie on top of one
+/// another, and each of `outs` takes as many of the rows as it is wide.
+pub fn linear_parts<A: Activation, O: Activation>(
+    rec: &mut Recording<A>,
+    x: &Matrix<A>,
+    weights: &Weights,
+    outs: &mut [Matrix<O>],
+) -> Result<()> {
+    project(rec, x, weights, Epilogue::Plain, outs.iter_mut().collect())
 }
 
 /// Records the SwiGLU of a gate and an up projection, the two halves of `weights`, clamped at `limit`.
@@ -33,7 +46,7 @@ pub fn swiglu<A: Activation>(
     limit: f32,
     out: &mut Matrix<A>,
 ) -> Result<()> {
-    project(rec, x, weights, Epilogue::Swiglu { limit }, out)
+    project(rec, x, weights, Epilogue::Swiglu { limit }, vec![out])
 }
 
 fn project<A: Activation, O: Activation>(
@@ -41,7 +54,7 @@ fn project<A: Activation, O: Activation>(
     x: &Matrix<A>,
     weights: &Weights,
     epilogue: Epilogue,
-    out: &mut Matrix<O>,
+    outs: Vec<&mut Matrix<O>>,
 ) -> Result<()> {
     let (family, multiprocessors) = (rec.family(), rec.multiprocessors());
     let (shape, tokens, width) = (weights.shape(), x.rows(), x.cols());
@@ -52,29 +65,50 @@ fn project<A: Activation, O: Activation>(
     node.require_multiple("the width of `x`", width, shape.inputs)?;
     let groups = width / shape.inputs;
     if groups > 1 {
-        node.require(epilogue == Epilogue::Plain, || "a gated projection has no groups".into())?;
+        let single = epilogue == Epilogue::Plain && outs.len() == 1;
+        node.require(single, || "only a single plain projection has groups".into())?;
         node.require_multiple("the number of outputs", shape.outputs, 32 * groups)?;
     }
     let x = node.read("x", x, [tokens, width])?;
-    let out = node.write("out", out, [tokens, shape.outputs])?;
+    let widths: Vec<usize> = outs.iter().map(|out| out.cols()).collect();
+    let aligned = widths.iter().rev().skip(1).all(|width| width.is_multiple_of(8));
+    node.require(
+        widths.len() <= 3 && aligned && widths.iter().sum::<usize>() == shape.outputs,
+        || {
+            format!(
+                "{} outputs cannot be cut into {widths:?}: at most twice, at multiples of 8",
+                shape.outputs
+            )
+        },
+    )?;
+    let declare = |out: &mut Matrix<O>| node.write("out", out, [tokens, out.cols()]);
+    let outs = outs.into_iter().map(declare).collect::<Result<Vec<_>>>()?;
     let packed = weights.declare(&mut node)?;
-    let widener = weights.widener(packed);
+    let (widener, host_outs) = (weights.widener(packed), outs.clone());
 
-    let work = Work { weights: shape, family, tokens, matrices: 1, groups, multiprocessors };
+    let work = Work { weights: shape, family, tokens, experts: None, groups, multiprocessors };
     let tiling = Tiling::choose(work);
-    let launch = tiling.launch([tokens.div_ceil(tiling.block_tokens()), tiling.output_blocks()]);
     node.finish(
-        launch.define("GROUPS", groups).define("OUTPUT", if O::EXACT { "float" } else { "bf16" }),
+        (tiling.launch(tiling.grid(tokens)).define("GROUPS", groups))
+            .define("OUTPUT", if O::EXACT { "float" } else { "bf16" })
+            .define("FIRST", widths[0])
+            .define("SECOND", widths.get(1).unwrap_or(&0)),
         move |a| LinearParams {
             weights: packed.packed(a),
             x: a.read(x).cast(),
-            out: a.write(out).cast(),
+            out: std::array::from_fn(|i| {
+                outs.get(i).map_or(null_mut(), |&out| a.write(out).cast())
+            }),
             count: tokens as i32,
             limit: epilogue.limit(),
         },
         move |m| {
-            let weights = widener.matrices(m)(0);
-            reference::linear(m.read(x), width, weights, shape.inputs, epilogue, m.write(out));
+            let mut weights = widener.matrices(m)(0);
+            for (&out, outputs) in host_outs.iter().zip(&widths) {
+                let own =
+                    weights.split_off(..shape.halves * outputs * shape.inputs).expect("checked");
+                reference::linear(m.read(x), width, own, shape.inputs, epilogue, m.write(out));
+            }
         },
     )
 }

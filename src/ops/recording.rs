@@ -17,6 +17,8 @@ pub struct Recording<A> {
     recorder: Recorder,
     device: Device,
     family: Family,
+    /// What the next join is to wait for as well.
+    stragglers: Vec<Buffer>,
     activations: PhantomData<A>,
 }
 
@@ -26,12 +28,36 @@ impl<A: Activation> Recording<A> {
             return Err(Error::Options("float32 runs on the CPU only; add --device cpu".into()));
         }
         let device = device.clone();
-        Ok(Self { recorder: Recorder::new(), device, family, activations: PhantomData })
+        Ok(Self {
+            recorder: Recorder::new(),
+            device,
+            family,
+            stragglers: Vec::new(),
+            activations: PhantomData,
+        })
     }
 
     /// A matrix that lives only while the plan needs it, and holds nothing until it is written.
     pub fn scratch<T: Pod>(&mut self, name: &str, rows: usize, cols: usize) -> Matrix<T> {
         Matrix::over(self.recorder.scratch(name, rows * cols * size_of::<T>()), rows, cols)
+    }
+
+    /// Has the next attention or expert op wait for `matrix`, although only a later op reads it.
+    ///
+    /// A launch that waits for another stream cannot start early. Those two ops have nothing to
+    /// fetch ahead, so they lose little by it, and the later op then need not wait at all.
+    pub fn join_early<T: Pod>(&mut self, matrix: &Matrix<T>) {
+        self.stragglers.push(matrix.buffer().slice(0..matrix.buffer().bytes()));
+    }
+
+    /// A node that also waits for everything given to [`Self::join_early`].
+    pub(super) fn joining_node(&mut self, op: &'static str) -> Node<'_> {
+        let stragglers = std::mem::take(&mut self.stragglers);
+        let mut node = self.node(op);
+        for buffer in &stragglers {
+            node.read_bytes(buffer);
+        }
+        node
     }
 
     /// Schedules the ops and checks the result.
@@ -136,9 +162,19 @@ impl Node<'_> {
         params: impl Fn(&Addresses) -> P + Send + Sync + 'static,
         host: impl Fn(&HostMemory<'_>) + Send + Sync + 'static,
     ) -> Result<()> {
-        let Some(kernels) = self.kernels else {
-            return Ok(self.builder.host(host)?);
-        };
+        if self.is_kernel() { self.kernel(launch, params) } else { self.host(host) }
+    }
+
+    pub fn host(self, host: impl Fn(&HostMemory<'_>) + Send + Sync + 'static) -> Result<()> {
+        Ok(self.builder.host(host)?)
+    }
+
+    pub fn kernel<P: Copy + 'static>(
+        self,
+        launch: Launch,
+        params: impl Fn(&Addresses) -> P + Send + Sync + 'static,
+    ) -> Result<()> {
+        let kernels = self.kernels.expect("only a device with kernels is given one");
         let Launch { grid: [x, y], threads, shared_bytes, defines } = launch;
         self.require(x <= i32::MAX as usize && y <= usize::from(u16::MAX), || {
             format!("a grid of {x} x {y} blocks is too large")

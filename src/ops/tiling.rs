@@ -1,7 +1,7 @@
 //! How a matrix product is cut into blocks and warps; `cuda/product.cuh` explains the terms.
 //!
-//! Only `splits` shapes a result's bits, so it follows from the family and the weights alone.
-//! Everything else follows the batch and the card.
+//! Only `parts` and `splits` shape a result's bits, so they follow from the family and the weights
+//! alone. Everything else follows the batch and the card.
 
 use super::recording::Launch;
 use super::weights::Shape;
@@ -10,6 +10,10 @@ use crate::format::{Family, WeightFormat};
 
 /// Inputs that a warp takes at a time.
 const SLAB: usize = 64;
+/// Up to this many experts, a launch is over before it has found its stride.
+pub(super) const FEW_EXPERTS: usize = 12;
+/// What the kernels keep in shared memory beside the product's own.
+const OWN_SHARED_BYTES: usize = 256;
 
 /// The work that one launch covers.
 #[derive(Debug, Clone, Copy)]
@@ -18,8 +22,8 @@ pub(super) struct Work {
     pub family: Family,
     /// Tokens that a matrix is expected to get.
     pub tokens: usize,
-    /// Matrices that are expected to get any.
-    pub matrices: usize,
+    /// Matrices that are expected to get any; `None` for a dense projection.
+    pub experts: Option<usize>,
     /// Input groups, none of which a block may straddle.
     pub groups: usize,
     pub multiprocessors: usize,
@@ -29,67 +33,106 @@ pub(super) struct Work {
 pub(super) struct Tiling {
     weights: Shape,
     weight_tiles: usize,
-    token_tiles: usize,
     weight_warps: usize,
+    token_rows: usize,
     token_warps: usize,
+    parts: usize,
     splits: usize,
     depth: usize,
     stages: usize,
 }
 
 impl Tiling {
-    /// The tallest tile that fits shared memory and still gives every multiprocessor a block.
+    /// The tallest tile that fits shared memory and still gives enough blocks, with the deepest
+    /// pipeline that leaves room for its neighbours.
     pub fn choose(work: Work) -> Self {
-        let weights = work.weights;
-        let splits = splits(work.family, weights);
-        let (heights, widest): (&[_], _) = match work.family {
-            Family::Decode => (&[(4, 1), (2, 1), (1, 1)], if splits > 4 { 2 } else { 4 }),
-            Family::Prefill => (&[(4, 4), (4, 2), (2, 2), (1, 2)], 16),
-        };
-        let across = work.tokens.div_ceil(8).next_power_of_two().min(widest);
+        let Work { weights, family, multiprocessors, .. } = work;
+        let (parts, splits) = cut_of_the_sum(work);
+        let token_rows = token_rows(work, splits);
         // cp.async moves at least four bytes, which is 128 inputs' worth of MXFP4 scales.
         let depth = (SLAB * splits).max(if weights.format.bits() == 4 { 128 } else { 0 });
-        let tilings = heights.iter().map(|&(weight_tiles, weight_warps)| Self {
+        let tiling = |&(weight_tiles, weight_warps)| Self {
             weights,
             weight_tiles,
-            token_tiles: across.min(8),
             weight_warps,
-            token_warps: across.div_ceil(8),
+            token_rows,
+            token_warps: token_rows.div_ceil(64),
+            parts,
             splits,
             depth,
-            stages: 2,
-        });
-        let usable = tilings.filter(|tiling| {
-            let group = weights.outputs / work.groups;
-            tiling.shared_bytes() <= MAX_SHARED_BYTES
-                && (work.groups == 1 || group.is_multiple_of(tiling.block_outputs()))
-        });
-        let blocks = |tiling: &Self| {
-            tiling.output_blocks() * work.tokens.div_ceil(tiling.block_tokens()) * work.matrices
+            stages: 2.min(weights.inputs / parts / depth),
         };
-        let mut tiling =
-            (usable.clone().find(|tiling| blocks(tiling) >= work.multiprocessors * 7 / 8))
-                .or(usable.clone().next_back())
-                .expect("the smallest tile always fits");
+        let mut usable = heights(work, splits, token_rows).iter().map(tiling).filter(|tiling| {
+            let whole = (weights.outputs / work.groups).is_multiple_of(tiling.block_outputs());
+            tiling.fits(MAX_SHARED_BYTES) && (work.groups == 1 || whole)
+        });
 
-        // Where a decode launch has blocks to spare, two that share an SM hide each other's start.
-        let shared = work.family == Family::Decode && blocks(&tiling) > work.multiprocessors;
-        let budget = if shared { MAX_SHARED_BYTES / 2 } else { MAX_SHARED_BYTES };
-        let most = (weights.inputs / depth + 1).min(8);
-        while tiling.stages < most
-            && (Self { stages: tiling.stages + 1, ..tiling }).shared_bytes() <= budget
-        {
-            tiling.stages += 1;
+        // Blocks that start early land unevenly on the SMs, so where they have more to do than to
+        // wait for their weights, it takes more of them to spread the work.
+        let busy = family == Family::Decode && (work.experts.is_some() || token_rows > 8);
+        let enough = if busy { multiprocessors * 7 / 5 } else { multiprocessors * 2 / 3 };
+        let blocks = |tiling: &Self| {
+            tiling.grid(work.tokens).iter().product::<usize>() * work.experts.unwrap_or(1)
+        };
+        let tiling = (usable.clone().find(|tiling| blocks(tiling) >= enough))
+            .or_else(|| usable.next_back())
+            .expect("the smallest tile always fits");
+        if family == Family::Prefill {
+            return tiling.with_stages(MAX_SHARED_BYTES);
         }
-        tiling
+
+        // A matrix that fits shared memory is fetched whole before its tokens are ready. Any other
+        // must stream, and does better with several blocks to an SM, and room for other kernels'.
+        let bytes = weights.halves * weights.outputs * weights.inputs * weights.format.bits() / 8;
+        let budget = match work.experts {
+            Some(..=FEW_EXPERTS) => 30 << 10,
+            None if token_rows <= 8 && bytes > multiprocessors * MAX_SHARED_BYTES => 40 << 10,
+            _ if blocks(&tiling) > 2 * multiprocessors => MAX_SHARED_BYTES / 2,
+            _ => MAX_SHARED_BYTES,
+        };
+        tiling.deepened(budget).with_stages(budget)
     }
 
-    pub fn block_tokens(&self) -> usize {
-        8 * self.token_tiles * self.token_warps
+    /// Each stage costs a barrier, so a warp takes two slabs of one if three such stages fit.
+    fn deepened(self, budget: usize) -> Self {
+        let deeper = Self { depth: 2 * self.depth, ..self };
+        let deeper = Self { stages: deeper.rounds().min(3), ..deeper };
+        let divides = (self.weights.inputs / self.parts).is_multiple_of(deeper.depth);
+        if divides && deeper.fits(budget) { deeper } else { self }
     }
 
-    pub fn output_blocks(&self) -> usize {
-        self.weights.outputs.div_ceil(self.block_outputs())
+    fn with_stages(mut self, budget: usize) -> Self {
+        while self.stages < self.rounds().min(8)
+            && (Self { stages: self.stages + 1, ..self }).fits(budget)
+        {
+            self.stages += 1;
+        }
+        self
+    }
+
+    /// The tokens that a block takes.
+    pub fn token_rows(&self) -> usize {
+        self.token_rows
+    }
+
+    /// Blocks along the tokens and the sum, and along the outputs.
+    pub fn grid(&self, tokens: usize) -> [usize; 2] {
+        [
+            tokens.div_ceil(self.token_rows) * self.parts,
+            self.weights.outputs.div_ceil(self.block_outputs()),
+        ]
+    }
+
+    fn rounds(&self) -> usize {
+        self.weights.inputs / self.parts / self.depth
+    }
+
+    fn threads(&self) -> usize {
+        32 * self.weight_warps * self.token_warps * self.splits
+    }
+
+    fn token_tiles(&self) -> usize {
+        self.token_rows.div_ceil(8) / self.token_warps
     }
 
     fn block_rows(&self) -> usize {
@@ -100,76 +143,119 @@ impl Tiling {
         self.block_rows() / self.weights.halves
     }
 
+    fn fits(&self, budget: usize) -> bool {
+        self.shared_bytes() + OWN_SHARED_BYTES <= budget
+    }
+
     /// The size of the kernel's `ProductMemory`, which it asserts.
     fn shared_bytes(&self) -> usize {
         let Shape { format, halves, inputs, .. } = self.weights;
         let (row_scales, block_scales) = match format.scale_block() {
             Some((1, run)) => (self.depth / run, 1),
-            Some((_, run)) => (0, inputs / run),
+            Some((_, run)) => (0, inputs / self.parts / run),
             None => (0, 1),
         };
         let rows = self.block_rows() * (self.depth * format.bits() / 8 + row_scales);
         let padding = halves * 8 * self.weight_warps * row_scales.clamp(4, 16);
-        let stage = (self.block_tokens() * self.depth * 2 + rows + padding).next_multiple_of(128);
-        let handed = (self.splits - 1) * self.block_rows() * self.block_tokens() * 4;
+        let stage = (self.token_rows * self.depth * 2 + rows + padding).next_multiple_of(128);
+        let shared_sum = self.parts * self.splits > 1;
+        let columns = if shared_sum { self.token_rows.min(2 * self.token_tiles()) } else { 1 };
+        let handed = self.threads() * columns * 2 * self.weight_tiles * 4;
         (self.stages * stage).max(handed)
             + (self.weight_warps * halves * block_scales).next_multiple_of(128)
     }
 
     pub fn launch(&self, grid: [usize; 2]) -> Launch {
-        Launch::new(grid, 32 * self.weight_warps * self.token_warps * self.splits)
+        Launch::new(grid, self.threads())
             .shared(self.shared_bytes())
             .define("FORMAT", format_args!("{:?}", self.weights.format))
             .define("INPUTS", self.weights.inputs)
             .define("OUTPUTS", self.weights.outputs)
             .define("GATED", self.weights.halves == 2)
             .define("WEIGHT_TILES", self.weight_tiles)
-            .define("TOKEN_TILES", self.token_tiles)
             .define("WEIGHT_WARPS", self.weight_warps)
+            .define("TOKEN_TILES", self.token_tiles())
             .define("TOKEN_WARPS", self.token_warps)
+            .define("TOKEN_ROWS", self.token_rows)
+            .define("PARTS", self.parts)
             .define("SPLITS", self.splits)
             .define("DEPTH", self.depth)
             .define("STAGES", self.stages)
+            .define("STREAMED", self.token_rows < 128)
     }
 }
 
-/// Decode has too few tokens to keep a block's warps busy, so they share the sum instead; the
-/// fewer blocks a matrix gives, the more warps each one needs.
-fn splits(family: Family, weights: Shape) -> usize {
-    let few_blocks = weights.count * weights.halves * weights.outputs <= 2048;
-    let wanted = match family {
-        Family::Prefill => 1,
-        Family::Decode if few_blocks && weights.format == WeightFormat::Fp8 => 8,
-        Family::Decode => 4,
+/// The parts and the splits. Decode has too few tokens to fill the card, so the sum is shared too:
+/// among a block's warps, and where a matrix has very few rows for its inputs, among the blocks of
+/// a cluster. Joining parts costs most of a microsecond.
+fn cut_of_the_sum(work: Work) -> (usize, usize) {
+    let Shape { format, halves, outputs, inputs, .. } = work.weights;
+    let (parts, splits) = match (work.family, work.experts, halves * outputs, inputs) {
+        (Family::Prefill, ..) => (1, 1),
+        (_, Some(_), _, ..=1024) | (_, None, 4096.., ..=1024) => (1, 2),
+        (_, Some(_), ..) => (1, 4),
+        (_, None, ..=512, 4096..) => (4, 4),
+        (_, None, ..=4096, 8192..) => (2, 4),
+        (_, None, ..=2048, _) if format == WeightFormat::Fp8 => (1, 8),
+        _ => (1, 4),
     };
-    wanted.min(1 << (weights.inputs / SLAB).trailing_zeros())
+    let power_dividing = |value: usize| 1 << value.trailing_zeros();
+    let parts = power_dividing(inputs / 128).min(parts);
+    (parts, power_dividing(inputs / parts / SLAB).min(splits))
+}
+
+fn token_rows(work: Work, splits: usize) -> usize {
+    let (fewest, most) = match work.family {
+        Family::Prefill => (8, 128),
+        // With many splits, a stage of more tokens would leave no room for a second.
+        Family::Decode => (1, if splits > 2 { 32 } else { 64 }),
+    };
+    work.tokens.next_power_of_two().clamp(fewest, most)
+}
+
+/// The weight tiles of a warp and the warps along the weights to choose from, tallest first. More
+/// tiles share the loads of the tokens; more warps shorten a lone token's wait.
+fn heights(work: Work, splits: usize, token_rows: usize) -> &'static [(usize, usize)] {
+    match (work.family, work.experts, splits > 2, token_rows > 8) {
+        (Family::Prefill, ..) => &[(4, 4), (4, 2), (2, 2), (1, 2)],
+        (_, Some(..=FEW_EXPERTS), false, _) => &[(1, 2)],
+        (_, Some(..=FEW_EXPERTS), true, _) => &[(1, 1)],
+        (_, Some(_), false, _) => &[(4, 2), (2, 2), (1, 2)],
+        (_, Some(_), true, _) => &[(4, 1), (2, 1), (1, 1)],
+        (_, None, false, false) => &[(1, 4), (1, 2)],
+        (_, None, true, false) => &[(1, 2), (1, 1)],
+        (_, None, false, true) => &[(2, 4), (2, 2), (1, 2)],
+        (_, None, true, true) => &[(2, 2), (2, 1), (1, 1)],
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::sample::select;
 
     use super::*;
+    use crate::format::WeightFormat::*;
 
     proptest! {
         #[test]
-        fn a_tiling_fits_sm120_and_splits_alike_for_every_batch_and_card(
-            format in prop::sample::select(vec![
-                WeightFormat::Bf16, WeightFormat::Fp8, WeightFormat::Mxfp4, WeightFormat::Nvfp4,
-            ]),
-            family in prop::sample::select(vec![Family::Prefill, Family::Decode]),
-            (halves, groups) in prop::sample::select(vec![(1, 1), (2, 1), (1, 8)]),
+        fn a_tiling_fits_sm120_and_cuts_the_sum_alike_for_every_batch_and_card(
+            (format, experts) in select(vec![(Bf16, None), (Fp8, None), (Mxfp4, Some(6)), (Nvfp4, Some(300))]),
+            family in select(vec![Family::Prefill, Family::Decode]),
+            (halves, groups) in select(vec![(1, 1), (2, 1), (1, 8)]),
             (outputs, inputs) in (1..64usize, 1..130usize),
-            (tokens, multiprocessors) in (1..9000usize, 1..200usize),
+            (tokens, multiprocessors) in (prop_oneof![1..70usize, 1..9000usize], 1..200usize),
         ) {
             let (outputs, inputs) = (128 * groups * outputs, 128 * inputs);
             let weights = Shape { format, count: 1, halves, outputs, inputs };
-            let work = Work { weights, family, tokens, matrices: 1, groups, multiprocessors };
+            let tokens = if experts.is_some() { tokens.min(32) } else { tokens };
+            let work = Work { weights, family, tokens, experts, groups, multiprocessors };
             let tiling = Tiling::choose(work);
             prop_assert!(tiling.shared_bytes() <= MAX_SHARED_BYTES);
-            prop_assert_eq!(inputs % tiling.depth, 0);
+            prop_assert_eq!(inputs % (tiling.parts * tiling.depth), 0);
+            prop_assert_eq!(tiling.depth % (SLAB * tiling.splits), 0);
             let alone = Tiling::choose(Work { tokens: 1, multiprocessors: 132, ..work });
-            prop_assert_eq!(tiling.splits, alone.splits);
+            prop_assert_eq!((tiling.parts, tiling.splits), (alone.parts, alone.splits));
         }
     }
 }

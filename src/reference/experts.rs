@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::linear::{Epilogue, products};
-use super::vector::{best, store, widened};
+use super::vector::{best, store, sum_of_rows, widened};
 use crate::format::Activation;
 
 /// How a layer picks a token's experts.
@@ -90,21 +90,10 @@ pub fn expert_linear<'w, A: Activation>(
     }
 }
 
-pub fn expert_sum<A: Activation>(
-    ids: &[i32],
-    routed: &[A],
-    shared: Option<&[A]>,
-    width: usize,
-    out: &mut [A],
-) {
+pub fn expert_sum<A: Activation>(ids: &[i32], routed: &[A], width: usize, out: &mut [A]) {
     let chosen = routed.len() / out.len();
     for (token, out) in out.chunks_mut(width).enumerate() {
         let choices = (token * chosen..(token + 1) * chosen).filter(|&choice| ids[choice] >= 0);
-        let terms = choices.map(|choice| &routed[choice * width..]);
-        let mut sums = vec![0.0; width];
-        for term in terms.chain(shared.map(|shared| &shared[token * width..])) {
-            sums.iter_mut().zip(term).for_each(|(sum, value)| *sum += value.widen());
-        }
-        store(&sums, out);
+        store(&sum_of_rows(choices.map(|choice| &routed[choice * width..]), width), out);
     }
 }

@@ -4,7 +4,8 @@ use half::bf16;
 use rayon::prelude::*;
 
 use super::vector::{
-    dots, inverse_rms, normalise, sigmoid, softmax, store, sum_of_squares, weighted_sum, widened,
+    dots, inverse_rms, normalise, sigmoid, softmax, store, sum_of_rows, sum_of_squares,
+    weighted_sum, widened,
 };
 use crate::format::{Activation, HC_GATES, HC_PARTS, HC_SLICE, STREAMS};
 
@@ -33,10 +34,18 @@ impl Mixing<'_> {
     }
 }
 
-/// `update` is a sublayer's result with its gates, to be written back first.
+/// A sublayer's result and its gates.
+pub struct Update<'a, A> {
+    /// The same number of rows for each token; the result is their sum and that of `extra`.
+    pub terms: &'a [A],
+    pub extra: Option<&'a [A]>,
+    pub gates: &'a [f32],
+}
+
+/// `update` is written back first.
 pub fn hc_project<A: Activation>(
     weights: &[f32],
-    update: Option<(&[A], &[f32])>,
+    update: Option<Update<'_, A>>,
     streams: &mut [A],
     parts: &mut [f32],
     width: usize,
@@ -44,8 +53,11 @@ pub fn hc_project<A: Activation>(
     let parts = parts.par_chunks_mut(width / HC_SLICE * HC_PARTS);
     let tokens = streams.par_chunks_mut(STREAMS * width).zip(parts).enumerate();
     tokens.for_each(|(token, (streams, parts))| {
-        if let Some((results, gates)) = update {
-            write_back(&results[token * width..][..width], &gates[token * HC_GATES..], streams);
+        if let Some(Update { terms, extra, gates }) = update {
+            let own = terms.len() / (gates.len() / HC_GATES);
+            let rows = terms[token * own..][..own].chunks(width);
+            let result = sum_of_rows(rows.chain(extra.map(|all| &all[token * width..])), width);
+            write_back(&result, &gates[token * HC_GATES..], streams);
         }
         parts.fill(0.0);
         for (index, x) in widened(streams).chunks_exact(HC_SLICE).enumerate() {
@@ -60,8 +72,8 @@ pub fn hc_project<A: Activation>(
     });
 }
 
-fn write_back<A: Activation>(result: &[A], gates: &[f32], streams: &mut [A]) {
-    let sources = [widened(result), widened(streams)].concat();
+fn write_back<A: Activation>(result: &[f32], gates: &[f32], streams: &mut [A]) {
+    let sources = [result, &widened(streams)].concat();
     let mut mixed = vec![0.0; result.len()];
     for (to, stream) in streams.chunks_exact_mut(result.len()).enumerate() {
         let weights: [f32; 1 + STREAMS] = std::array::from_fn(|from| gates[from * STREAMS + to]);

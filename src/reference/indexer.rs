@@ -4,15 +4,13 @@ use rayon::prelude::*;
 
 use super::cache_rows::{CacheView, PageTable};
 use super::vector::{best, dots, rotate, store, widened};
-use crate::format::{Activation, INDEX_DIM, INDEX_RATIO, ROPE_DIM, Row, hadamard};
+use crate::format::{Activation, INDEX_DIM, INDEX_RATIO, ROPE_DIM, Row, RowFormat, hadamard};
 
-pub fn index_query<A: Activation>(rope: &[f32], spread: bool, heads: usize, queries: &mut [A]) {
+pub fn index_query<A: Activation>(rope: &[f32], heads: usize, queries: &mut [A]) {
     queries.par_chunks_mut(INDEX_DIM).enumerate().for_each(|(head, query)| {
         let mut values = widened(query);
         rotate(&mut values, &rope[head / heads * ROPE_DIM..], 1.0);
-        if spread {
-            hadamard(&mut values);
-        }
+        hadamard(&mut values);
         store(&values, query);
     });
 }
@@ -20,7 +18,7 @@ pub fn index_query<A: Activation>(rope: &[f32], spread: bool, heads: usize, quer
 /// A row that sees `skip_up_to` keys or fewer gets no scores.
 pub fn indexer_scores<A: Activation>(
     rows: &[Row],
-    queries: &[A],
+    (queries, rope): (&[A], &[f32]),
     head_weights: &[f32],
     (table, keys): (PageTable<'_>, CacheView<'_>),
     skip_up_to: usize,
@@ -33,7 +31,13 @@ pub fn indexer_scores<A: Activation>(
         if visible <= skip_up_to {
             return;
         }
-        let queries = widened(&queries[index * heads * INDEX_DIM..][..heads * INDEX_DIM]);
+        let mut queries = widened(&queries[index * heads * INDEX_DIM..][..heads * INDEX_DIM]);
+        if keys.layout.format != RowFormat::KeyFp8 {
+            queries
+                .chunks_mut(INDEX_DIM)
+                .for_each(|head| rotate(head, &rope[index * ROPE_DIM..], 1.0));
+            queries.iter_mut().for_each(|value| *value = A::round(*value).widen());
+        }
         let (mut key, mut products) = ([0.0; INDEX_DIM], vec![0.0; heads]);
         for (entry, score) in scores[..visible].iter_mut().enumerate() {
             table.read(keys, row, entry, &mut key);

@@ -50,6 +50,16 @@ pub fn weighted_sum(weights: &[f32], rows: &[f32], out: &mut [f32]) {
     );
 }
 
+/// The sum of the first `width` values of each row, in the rows' order.
+pub fn sum_of_rows<'a, A: Activation>(
+    rows: impl Iterator<Item = &'a [A]>,
+    width: usize,
+) -> Vec<f32> {
+    let mut sums = vec![0.0; width];
+    rows.for_each(|row| sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += value.widen()));
+    sums
+}
+
 pub fn widened<A: Activation>(values: &[A]) -> Vec<f32> {
     values.iter().map(|value| value.widen()).collect()
 }

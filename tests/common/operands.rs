@@ -197,10 +197,15 @@ impl Operands {
         let stride = Pool::GAP + layout.bytes().next_multiple_of(Pool::GAP);
         let mut bytes = vec![0xff; units * stride];
         for (unit, row) in live {
-            let from = palette_layout.row(&palette, self.below(VECTORS));
-            let to = layout.row_mut(&mut bytes[unit * stride + Pool::GAP..], row);
-            to.0.copy_from_slice(from.0);
-            to.1.copy_from_slice(from.1);
+            // Each quarter comes from another vector, so that rows, and their scores, hardly repeat.
+            let (data, scales) = layout.row_mut(&mut bytes[unit * stride + Pool::GAP..], row);
+            let (bits, quarter) = (self.bits().to_le_bytes(), data.len() / 4);
+            let vector =
+                |index: usize| palette_layout.row(&palette, usize::from(bits[index]) % VECTORS);
+            for (index, to) in data.chunks_mut(quarter).enumerate() {
+                to.copy_from_slice(&vector(index).0[index * quarter..][..quarter]);
+            }
+            scales.copy_from_slice(vector(4).1);
         }
         Pool::over(self.upload(stride, &bytes), layout)
     }

@@ -20,14 +20,18 @@ fn assert_names(message: &str, parts: &[&str]) {
 
 /// The refusal of the demo model without the tensor `name`, or with another in its place.
 fn refusal_with(name: &str, other: Option<(Dtype, &[usize], u8)>) -> String {
-    let (folder, file) = (tempfile::tempdir().unwrap(), std::fs::read(format!("{DEMO}/model.safetensors")).unwrap());
+    let (folder, file) =
+        (tempfile::tempdir().unwrap(), std::fs::read(format!("{DEMO}/model.safetensors")).unwrap());
     let mut tensors = SafeTensors::deserialize(&file).unwrap().tensors();
     tensors.remove(tensors.iter().position(|(own, _)| own == name).unwrap());
     let bytes = other.map_or(Vec::new(), |(dtype, shape, byte)| {
         vec![byte; shape.iter().product::<usize>() * dtype.bitsize() / 8]
     });
-    tensors.extend(other.map(|(dtype, shape, _)| (name.into(), TensorView::new(dtype, shape.to_vec(), &bytes).unwrap())));
-    safetensors::serialize_to_file(tensors, None, &folder.path().join("model.safetensors")).unwrap();
+    tensors.extend(other.map(|(dtype, shape, _)| {
+        (name.into(), TensorView::new(dtype, shape.to_vec(), &bytes).unwrap())
+    }));
+    safetensors::serialize_to_file(tensors, None, &folder.path().join("model.safetensors"))
+        .unwrap();
     std::fs::copy(format!("{DEMO}/config.json"), folder.path().join("config.json")).unwrap();
     refusal(&Checkpoint::open(folder.path()).unwrap(), Options::default())
 }
@@ -36,7 +40,10 @@ fn refusal_with(name: &str, other: Option<(Dtype, &[usize], u8)>) -> String {
 fn a_missing_or_mis_shaped_tensor_is_named_with_its_numbers() {
     let name = "layers.4.ffn.experts.7.w2.weight";
     assert_names(&refusal_with(name, None), &[name]);
-    assert_names(&refusal_with(name, Some((Dtype::I8, &[128, 64], 0))), &[name, "[128, 64]", "[128, 128]"]);
+    assert_names(
+        &refusal_with(name, Some((Dtype::I8, &[128, 64], 0))),
+        &[name, "[128, 64]", "[128, 128]"],
+    );
     assert_names(&refusal_with(name, Some((Dtype::BF16, &[128, 128], 0))), &[name, "BF16", "I8"]);
 }
 
@@ -56,8 +63,14 @@ fn options_that_cannot_hold_name_their_flags() {
         (Options { max_running_requests: Some(0), ..plain() }, ["--max-running-requests", "0"]),
         (Options { mem_fraction: 1.5, ..plain() }, ["--mem-fraction-static", "1.5"]),
         (Options { mem_fraction: 1e-7, ..plain() }, ["--mem-fraction-static", "9.0 MB of weights"]),
-        (Options { float32: true, fp8_index_keys: true, ..plain() }, ["float32", "--index-k-dtype"]),
-        (Options { context_length: Some(900), max_total_tokens: Some(512), ..plain() }, ["900", "512"]),
+        (
+            Options { float32: true, fp8_index_keys: true, ..plain() },
+            ["float32", "--index-k-dtype"],
+        ),
+        (
+            Options { context_length: Some(900), max_total_tokens: Some(512), ..plain() },
+            ["900", "512"],
+        ),
     ] {
         assert_names(&refusal(&demo, options), &parts);
     }
@@ -79,7 +92,8 @@ fn flash_is_refused_on_one_card_before_anything_is_loaded() {
 #[test]
 fn the_cache_takes_what_the_rest_leaves_and_bounds_the_context() {
     let options = Options { mem_fraction: 0.49, ..Options::default() };
-    let Budget { limits, weights, scratch, slots, pages } = budget_on_a_96_gb_card("flash-quarter", options).unwrap();
+    let Budget { limits, weights, scratch, slots, pages } =
+        budget_on_a_96_gb_card("flash-quarter", options).unwrap();
     let left = 47_040_000_000 - weights - scratch - slots - pages;
     assert!(left < pages / limits.pages, "{left} bytes are left");
     assert!(limits.context < 1 << 20 && limits.context == limits.pages * PAGE_TOKENS, "{limits:?}");
@@ -90,7 +104,8 @@ fn progress_ends_at_its_total() {
     for checkpoint in [Checkpoint::open(Path::new(DEMO)), Checkpoint::open_dummy(Path::new(DEMO))] {
         let last = std::cell::Cell::new((0, 0));
         let options = Options { device: DeviceChoice::Cpu, ..Options::default() };
-        Engine::start(&checkpoint.unwrap(), &options, &|done, total| last.set((done, total))).unwrap();
+        Engine::start(&checkpoint.unwrap(), &options, &|done, total| last.set((done, total)))
+            .unwrap();
         assert!(last.get().0 == last.get().1 && last.get().0 > 8_000_000, "{:?}", last.get());
     }
 }

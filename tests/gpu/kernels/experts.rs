@@ -40,23 +40,19 @@ fn assert_experts_match(format: WeightFormat) {
         3 => (expert_counts(300), widths(512), widths(512)),
         1 => (expert_counts(12), Just(4096), one_of(&[512, 2048])),
     ];
-    let shapes =
-        (families(), prop_oneof![1..9usize, 1..300usize], sizes, any::<bool>(), any::<bool>());
+    let shapes = (families(), prop_oneof![1..9usize, 1..300usize], sizes, any::<bool>());
     assert_matches_reference(
         8,
         shapes,
-        |on, &(family, tokens, ((count, chosen), hidden, inner), skewed, shared)| {
+        |on, &(family, tokens, ((count, chosen), hidden, inner), skewed)| {
             // Skewed routing crowds two experts, and names one twice for a token. Some ids are -1.
             let id = |_| on.below(1 + if skewed { count.min(2) } else { count }) as i32 - 1;
             let ids = on.upload(chosen, &(0..tokens * chosen).map(id).collect::<Vec<_>>());
             let routing = Routing { ids, ..on.routing(tokens, chosen, count) };
             let (experts, x) =
                 (on.experts(format, count, hidden, inner), on.values(tokens, hidden));
-            let shared = shared.then(|| on.between(tokens, hidden, -0.3, 0.3));
             let mut out = on.poisoned::<bf16>(tokens, hidden);
-            on.run(family, |rec| {
-                routed_experts(rec, &x, &routing, &experts, shared.as_ref(), &mut out)
-            });
+            on.run(family, |rec| routed_experts(rec, &x, &routing, &experts, &mut out));
             vec![Output::of("out", on, &out, BF16)]
         },
     );

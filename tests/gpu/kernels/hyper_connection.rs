@@ -45,27 +45,32 @@ fn the_projection_keeps_float32_precision_through_to_input_and_gates() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_result_is_written_back_before_the_projection() {
-    assert_matches_reference(5, shapes(), |on, &(tokens, width, outputs)| {
-        let hc = connection(on, width, outputs);
-        let (result, gates) =
-            (on.values::<bf16>(tokens, width), on.between(tokens, HC_GATES, 0.0, 1.0));
-        let (mut streams, mut parts) =
-            (on.values(tokens, STREAMS * width), on.poisoned(tokens, hc.parts()));
-        on.run(Family::Decode, |rec| {
-            hc_project(rec, &hc, Some((&result, &gates)), &mut streams, &mut parts)
-        });
-        // The sums of squares are far larger than the products, and would hide them.
-        let mut products = Output::of("products", on, &parts, BF16);
-        products
-            .values
-            .iter_mut()
-            .skip(HC_PARTS - 1)
-            .step_by(HC_PARTS)
-            .for_each(|squares| *squares = 0.0);
-        vec![
-            Output::of("streams", on, &streams, BF16),
-            Output::of("parts", on, &parts, BF16),
-            products,
-        ]
-    });
+    assert_matches_reference(
+        5,
+        (shapes(), one_of(&[1, 3, 6])),
+        |on, &((tokens, width, outputs), terms)| {
+            let hc = connection(on, width, outputs);
+            let extra = (terms > 1).then(|| on.values(tokens, width));
+            let result = Sum::<bf16> { terms: on.values(tokens * terms, width), extra };
+            let gates = on.between(tokens, HC_GATES, 0.0, 1.0);
+            let (mut streams, mut parts) =
+                (on.values(tokens, STREAMS * width), on.poisoned(tokens, hc.parts()));
+            on.run(Family::Decode, |rec| {
+                hc_project(rec, &hc, Some((&result, &gates)), &mut streams, &mut parts)
+            });
+            // The sums of squares are far larger than the products, and would hide them.
+            let mut products = Output::of("products", on, &parts, BF16);
+            products
+                .values
+                .iter_mut()
+                .skip(HC_PARTS - 1)
+                .step_by(HC_PARTS)
+                .for_each(|squares| *squares = 0.0);
+            vec![
+                Output::of("streams", on, &streams, BF16),
+                Output::of("parts", on, &parts, BF16),
+                products,
+            ]
+        },
+    );
 }

@@ -14,15 +14,11 @@ fn head_counts() -> impl Strategy<Value = usize> {
 #[test]
 #[ignore = "needs a GPU"]
 fn queries_are_rotated_and_transformed_as_their_keys_are() {
-    assert_matches_reference(
-        6,
-        (1..50usize, head_counts(), formats()),
-        |on, &(rows, heads, format)| {
-            let (rope, mut queries) = (on.rope(rows), on.values::<bf16>(rows, heads * INDEX_DIM));
-            on.run(Family::Decode, |rec| index_query(rec, &rope, format, &mut queries));
-            vec![Output { width: INDEX_DIM, ..Output::of("queries", on, &queries, BF16) }]
-        },
-    );
+    assert_matches_reference(6, (1..50usize, head_counts()), |on, &(rows, heads)| {
+        let (rope, mut queries) = (on.rope(rows), on.values::<bf16>(rows, heads * INDEX_DIM));
+        on.run(Family::Decode, |rec| index_query(rec, &rope, &mut queries));
+        vec![Output { width: INDEX_DIM, ..Output::of("queries", on, &queries, BF16) }]
+    });
 }
 
 fn score(
@@ -39,7 +35,14 @@ fn score(
     let keys = Paged { table: &batch.table, pages: &pages.rows };
     let mut scores = on.poisoned(count, keys.capacity());
     on.run(Family::Decode, |rec| {
-        indexer_scores(rec, &batch.rows, IndexQueries { heads, weights }, keys, skip, &mut scores)
+        indexer_scores(
+            rec,
+            &batch.rows,
+            IndexQueries { heads, weights, rope: &on.rope(count) },
+            keys,
+            skip,
+            &mut scores,
+        )
     });
     vec![Output::of("scores", on, &scores, FLOAT32)]
 }
@@ -70,6 +73,10 @@ enum Scores {
     /// All within a few steps of one another, so that the boundary's bin holds the whole row.
     Crowded,
     Equal,
+    /// The winners all stand at the end.
+    Rising,
+    /// A few are so large that all the others share a bin.
+    HeavyTailed,
     /// NaN, infinities, both zeros and subnormals.
     Special,
     MostlyNan,
@@ -81,7 +88,7 @@ fn top_k_is_exact_for_any_scores() {
     use Scores::*;
     let special =
         [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0, -0.0, 1e-42, -1e-42, -1.0];
-    for kind in [Normal, Crowded, Equal, Special, MostlyNan] {
+    for kind in [Normal, Crowded, Equal, Rising, HeavyTailed, Special, MostlyNan] {
         let batch = prop_oneof![batches(6000, 40), batches(60_000, 3), batches(1 << 20, 2)];
         let shapes = (families(), batch, one_of(&[1, 20, 512, 1024]));
         assert_matches_reference(10, shapes, |on, &(family, (ref spans, padding), picks)| {
@@ -93,6 +100,8 @@ fn top_k_is_exact_for_any_scores() {
                 Normal => on.normal(),
                 Crowded => f32::from_bits(0x3f80_0000 + on.below(40) as u32),
                 Equal => -2.5,
+                Rising => (i % width) as f32,
+                HeavyTailed => on.normal() / on.normal(),
                 Special => special[on.below(special.len())],
                 MostlyNan => {
                     if on.below(500) == 0 {

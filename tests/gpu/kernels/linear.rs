@@ -56,6 +56,18 @@ fn an_fp8_projection_gives_each_group_its_own_inputs() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn stacked_projections_each_get_their_own_rows() {
+    let shapes = (families(), token_counts(), widths(4096), widths(2048), widths(512), 4..=70usize);
+    assert_matches_reference(6, shapes, |on, &(family, tokens, inputs, first, second, third)| {
+        let weights = on.weights(WeightFormat::Bf16, [1, 1, first + second + third, inputs], 1.0);
+        let mut outs = [first, second, third].map(|width| on.poisoned::<f32>(tokens, width));
+        on.run(family, |rec| linear_parts(rec, &on.values(tokens, inputs), &weights, &mut outs));
+        outs.iter().map(|out| Output::of("out", on, out, FLOAT32)).collect()
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn the_shared_expert_is_clamped() {
     let shapes = (families(), token_counts(), widths(4096), widths(3072));
     assert_matches_reference(8, shapes, |on, &(family, tokens, inputs, outputs)| {

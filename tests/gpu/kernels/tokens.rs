@@ -72,3 +72,20 @@ fn random_fills_are_the_same_bytes() {
         });
     }
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_plain_read_covers_every_word() {
+    assert_matches_reference(3, 1..100_000usize, |on, &chunks| {
+        let from = on.values::<f32>(chunks, 4);
+        let mut folds = on.zeros::<u32>((16 * chunks).div_ceil(FOLD_BYTES), 1);
+        on.run(Family::Decode, |rec| read_all(rec, from.buffer(), &mut folds));
+        let bytes = folds.download(&on.device).unwrap().into_iter().flat_map(u32::to_le_bytes);
+        vec![Output {
+            name: "folds",
+            values: bytes.map(f32::from).collect(),
+            width: 4,
+            tolerance: 0.0,
+        }]
+    });
+}

@@ -1,0 +1,241 @@
+//! A model in mid-conversation, whose steps can be replayed and timed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytemuck::{Zeroable, cast_slice};
+use half::bf16;
+
+use super::Stopwatch;
+use crate::cache::Cache;
+use crate::device::{Device, KernelSpec, Matrix, Program};
+use crate::engine::Options;
+use crate::error::{Error, Result};
+use crate::format::{Draw, Drawn, Family, PAGE_TOKENS, Row};
+use crate::model::{Checkpoint, Model};
+use crate::ops::{self, Recording};
+use crate::reference::random_bits;
+
+/// A model with the state of one random prompt in each of its slots.
+///
+/// Tokens are random too, and differ from slot to slot, so that they spread over the experts.
+pub struct Rig {
+    device: Device,
+    model: Model,
+    cache: Cache,
+    prompt: usize,
+    /// Pages for each slot: the prompt's, and one that decode steps go round in.
+    pages: usize,
+    tokens: u64,
+}
+
+/// One size of step, ready to run: the forward pass and a greedy draw for each request.
+pub struct Timed {
+    program: Program,
+    rows: Matrix<Row>,
+    drawn: Matrix<Drawn>,
+    runs: usize,
+}
+
+/// All launches of one kernel and shape in a step.
+pub struct Operation {
+    pub name: String,
+    pub launches: usize,
+    pub time: Duration,
+}
+
+impl Rig {
+    /// Loads the model, reads a prompt in the first slot and copies its state to the others.
+    pub fn new(
+        device: &Device,
+        watch: &Stopwatch,
+        (checkpoint, options): (&Checkpoint, &Options),
+        slots: usize,
+        prompt: usize,
+    ) -> Result<Self> {
+        let config = checkpoint.config();
+        // Grids follow the longest context, so it is the one that a server would have.
+        let context = options.context_length.unwrap_or(config.max_position_embeddings);
+        let pages = (prompt + PAGE_TOKENS).div_ceil(PAGE_TOKENS);
+        if prompt == 0 || slots == 0 || prompt + PAGE_TOKENS > context {
+            return Err(Error::Options(format!(
+                "cannot time {slots} requests of {prompt} tokens: it takes at least one of each, \
+                 and {PAGE_TOKENS} more tokens within the context length of {context}"
+            )));
+        }
+        let mut rig = Self {
+            model: Model::load(device, checkpoint, &|_| ())?,
+            cache: Cache::allocate(
+                device,
+                options.cache_layout(config),
+                slots * pages,
+                slots,
+                context,
+            )?,
+            device: device.clone(),
+            prompt,
+            pages,
+            tokens: 0,
+        };
+        let mut chunk = rig.prefill_step(options)?;
+        rig.prefill(watch, &mut chunk)?;
+        rig.spread()?;
+        Ok(rig)
+    }
+
+    fn spread(&mut self) -> Result<()> {
+        let (slots, width) = (self.cache.slots.rows(), self.cache.page_table.cols());
+        for (pool, units) in [(&self.cache.slots, 1), (&self.cache.pages, self.pages)] {
+            let own = |slot: usize| pool.view(slot * units..(slot + 1) * units);
+            let state = own(0).download(&self.device)?;
+            (1..slots).try_for_each(|slot| self.device.write(own(slot).buffer_mut(), &state))?;
+        }
+        let page = |i: usize| (i / width * self.pages + (i % width).min(self.pages - 1)) as i32;
+        let table: Vec<i32> = (0..slots * width).map(page).collect();
+        self.device.write(self.cache.page_table.buffer_mut(), cast_slice(&table))
+    }
+
+    /// A step for one chunk of the prompt.
+    pub fn prefill_step(&mut self, options: &Options) -> Result<Timed> {
+        let rows = options.chunked_prefill_size.unwrap_or(8192).clamp(1, self.prompt);
+        self.step(Family::Prefill, rows, 1, options)
+    }
+
+    /// A step for one token of each of the first `batch` slots.
+    pub fn decode_step(&mut self, batch: usize, options: &Options) -> Result<Timed> {
+        let slots = self.cache.slots.rows();
+        if !(1..=slots).contains(&batch) {
+            return Err(Error::Options(format!("a batch of {batch} is not from 1 to {slots}")));
+        }
+        self.step(Family::Decode, batch, batch, options)
+    }
+
+    fn step(
+        &mut self,
+        family: Family,
+        count: usize,
+        requests: usize,
+        options: &Options,
+    ) -> Result<Timed> {
+        let device = &self.device;
+        let draw = |slot: usize| Draw { row: slot as i32, slot: slot as i32, ..Draw::zeroed() };
+        let draws =
+            Matrix::upload(device, "draws", 1, &(0..requests).map(draw).collect::<Vec<_>>())?;
+        let (rows, mut drawn) = (
+            Matrix::zeros(device, "rows", count, 1)?,
+            Matrix::zeros(device, "drawn", requests, 1)?,
+        );
+
+        let mut rec = Recording::<bf16>::new(device, family)?;
+        let mut logits = rec.scratch("logits", requests, self.model.config().vocab_size);
+        self.model.forward(&mut rec, (&rows, &draws), &mut self.cache, &mut logits)?;
+        ops::sample(&mut rec, &draws, &logits, &mut drawn, &mut self.cache.last_drawn)?;
+        let program = device.bind_alone(rec.finish(&options.ordering())?, options.cuda_graph)?;
+        Ok(Timed { program, rows, drawn, runs: 0 })
+    }
+
+    fn row(&mut self, slot: usize, position: usize, [before, after]: [usize; 2]) -> Row {
+        self.tokens += 1;
+        Row {
+            token: (random_bits(0, self.tokens) % self.model.config().vocab_size as u64) as i32,
+            position: position as i32,
+            slot: slot as i32,
+            page: (slot * self.pages + position / PAGE_TOKENS) as i32,
+            before: before as i32,
+            after: after as i32,
+        }
+    }
+
+    fn run(&self, watch: &Stopwatch, step: &mut Timed, rows: &[Row]) -> Result<Duration> {
+        self.device.write(step.rows.buffer_mut(), cast_slice(rows))?;
+        let time = watch.time(4, || step.program.run())?;
+        step.runs += 1;
+        if step.drawn.download(&self.device)?.iter().any(|drawn| drawn.token < 0) {
+            return Err(Error::Engine("a timed step gave logits that are not finite".into()));
+        }
+        Ok(time)
+    }
+
+    /// Reads a new prompt into the first slot.
+    pub fn prefill(&mut self, watch: &Stopwatch, step: &mut Timed) -> Result<Duration> {
+        let (size, mut time) = (step.rows.rows(), Duration::ZERO);
+        for start in (0..self.prompt).step_by(size) {
+            let length = size.min(self.prompt - start);
+            let mut rows: Vec<_> =
+                (0..length).map(|i| self.row(0, start + i, [i, length - 1 - i])).collect();
+            rows.resize(size, Row::PADDING);
+            time += self.run(watch, step, &rows)?;
+        }
+        Ok(time)
+    }
+
+    /// Runs the next decode step. Positions advance, so entries are completed as often as in a reply.
+    pub fn decode(&mut self, watch: &Stopwatch, step: &mut Timed) -> Result<Duration> {
+        let position = self.prompt + step.runs % PAGE_TOKENS;
+        let rows: Vec<_> =
+            (0..step.rows.rows()).map(|slot| self.row(slot, position, [0, 0])).collect();
+        self.run(watch, step, &rows)
+    }
+
+    /// The least that a decode step must read, if routing is uniform.
+    pub fn decode_bytes(&self, batch: usize) -> usize {
+        let picks = self.model.config().index_topk;
+        self.model.bytes_read(batch) + batch * self.cache.layout().bytes_read(self.prompt, picks)
+    }
+
+    /// When each kernel of a decode step got past its wait, in nanoseconds.
+    pub fn trace(
+        &mut self,
+        watch: &Stopwatch,
+        batch: usize,
+        options: &Options,
+    ) -> Result<Vec<(u64, KernelSpec)>> {
+        let device = self.device.clone();
+        let kernels = device.kernels().expect("a stopwatch needs a GPU");
+        kernels.set_traced(true);
+        let step = self.decode_step(batch, options);
+        kernels.set_traced(false);
+        let mut step = step?;
+        self.decode(watch, &mut step)?;
+        kernels.take_trace()?;
+        self.decode(watch, &mut step)?;
+        kernels.take_trace()
+    }
+
+    /// Where a decode step's time goes, most first. It runs on one stream, so that a launch lasts
+    /// until the next begins; the last, which draws the tokens, has no next and is left out.
+    pub fn operations(
+        &mut self,
+        watch: &Stopwatch,
+        batch: usize,
+        options: &Options,
+    ) -> Result<Vec<Operation>> {
+        let trace =
+            self.trace(watch, batch, &Options { multi_stream: false, ..options.clone() })?;
+        let mut totals = BTreeMap::<String, (usize, u64)>::new();
+        for pair in trace.windows(2) {
+            let total = totals.entry(label(&pair[0].1)).or_default();
+            *total = (total.0 + 1, total.1 + pair[1].0 - pair[0].0);
+        }
+        let operation = |(name, (launches, nanos))| Operation {
+            name,
+            launches,
+            time: Duration::from_nanos(nanos),
+        };
+        let mut operations: Vec<_> = totals.into_iter().map(operation).collect();
+        operations.sort_by_key(|operation| std::cmp::Reverse(operation.time));
+        Ok(operations)
+    }
+}
+
+/// A kernel's name, and for a matrix product its weights.
+fn label(spec: &KernelSpec) -> String {
+    let [format, outputs, inputs] = ["FORMAT", "OUTPUTS", "INPUTS"].map(|name| spec.value(name));
+    let gated = if spec.value("GATED") == Some("true") { "2 x " } else { "" };
+    match (format, outputs, inputs) {
+        (Some(format), Some(outputs), Some(inputs)) => {
+            format!("{} {} {gated}{outputs} x {inputs}", spec.name, format.to_lowercase())
+        }
+        _ => spec.name.into(),
+    }
+}

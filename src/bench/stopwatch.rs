@@ -1,0 +1,64 @@
+//! Timing with a cold L2.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use half::bf16;
+
+use crate::device::{Device, Gpu, Matrix, Program};
+use crate::error::{Error, Result};
+use crate::format::Family;
+use crate::ops::{FOLD_BYTES, Random, Recording, fill_random, read_all};
+use crate::reference::RandomKind;
+
+/// Several times any card's L2, and long enough to measure its bandwidth.
+const FLUSH_BYTES: usize = 2 << 30;
+
+/// Times work on a card, after reading enough to leave nothing useful and nothing dirty in L2.
+pub struct Stopwatch {
+    gpu: Arc<Gpu>,
+    flush: Program,
+}
+
+impl Stopwatch {
+    pub fn new(device: &Device) -> Result<Self> {
+        let gpu = device.gpu().ok_or_else(|| Error::Options("timing needs a GPU".into()))?.clone();
+        let mut memory = device.allocate("flush", FLUSH_BYTES)?;
+        let mut rec = Recording::<bf16>::new(device, Family::Decode)?;
+        fill_random(
+            &mut rec,
+            Random { kind: RandomKind::F32, low: -1.0, high: 1.0 },
+            0,
+            &mut memory,
+        )?;
+        rec.run()?;
+
+        let mut rec = Recording::<bf16>::new(device, Family::Decode)?;
+        read_all(
+            &mut rec,
+            &memory,
+            &mut Matrix::zeros(device, "folds", FLUSH_BYTES / FOLD_BYTES, 1)?,
+        )?;
+        Ok(Self { gpu, flush: device.bind_alone(rec.finish(&Default::default())?, true)? })
+    }
+
+    /// The card's time for what `queue` queues. The `flushes` before it, half a millisecond or
+    /// more each, also keep the card busy while the host queues.
+    pub fn time(&self, flushes: usize, queue: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        (0..flushes).try_for_each(|_| self.flush.run())?;
+        self.gpu.time(queue)
+    }
+
+    /// The most bytes that the card reads in a second.
+    pub fn read_limit(&self) -> Result<f64> {
+        Ok(FLUSH_BYTES as f64 / median(15, || self.time(1, || self.flush.run()))?.as_secs_f64())
+    }
+}
+
+/// The median of `runs` times, after one that is not counted.
+pub fn median(runs: usize, mut once: impl FnMut() -> Result<Duration>) -> Result<Duration> {
+    once()?;
+    let mut times = (0..runs).map(|_| once()).collect::<Result<Vec<_>>>()?;
+    times.sort();
+    Ok(times[runs / 2])
+}

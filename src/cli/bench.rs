@@ -1,0 +1,103 @@
+//! `lockstream bench`.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use clap::builder::RangedU64ValueParser;
+
+use super::Outcome;
+use super::launch::Launch;
+use crate::bench::{Rig, Stopwatch, median};
+use crate::device::Device;
+use crate::engine::{Budget, DeviceChoice, Options};
+use crate::error::Result;
+
+/// Timed runs behind each median. Sixteen positions complete four entries, as a reply's do.
+const RUNS: usize = 15;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The numbers of requests in a decode step
+    #[arg(long, num_args = 1.., value_delimiter = ',', default_value = "1,8,64", value_parser = counts(), value_name = "COUNT")]
+    batch_size: Vec<usize>,
+    /// The tokens that each request has read before
+    #[arg(long, default_value_t = 8192, value_parser = counts(), value_name = "TOKENS")]
+    input_len: usize,
+    #[command(flatten)]
+    launch: Launch,
+}
+
+fn counts() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=1 << 24)
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let slots = args.batch_size.iter().copied().max().unwrap_or(1);
+    let options = Options { max_running_requests: Some(slots), ..args.launch.options() };
+    if options.device == DeviceChoice::Cpu || options.float32 {
+        return Err(
+            "bench times the GPU kernels, so it takes neither --device cpu nor --dtype float32"
+                .into(),
+        );
+    }
+    let device = Device::cuda()?;
+    let (checkpoint, watch) = (args.launch.source()?.checkpoint, Stopwatch::new(&device)?);
+    // Refuses what a server would refuse, before the weights are loaded.
+    Budget::new(&device, device.capacity()?, &checkpoint, &options)?;
+    let mut rig = Rig::new(&device, &watch, (&checkpoint, &options), slots, args.input_len)?;
+
+    let (mut out, limit) = (io::stdout(), watch.read_limit()?);
+    writeln!(out, "{} reads {:.0} GB/s.\n", device.name(), limit / 1e9)?;
+    let mut step = rig.prefill_step(&options)?;
+    let time = median(1, || rig.prefill(&watch, &mut step))?;
+    drop(step);
+    let rate = args.input_len as f64 / time.as_secs_f64();
+    writeln!(
+        out,
+        "Prefill of {} tokens: {:.1} ms, {rate:.0} tokens/s.\n",
+        args.input_len,
+        millis(time)
+    )?;
+
+    writeln!(out, "Decode after that many. The share of the limit assumes uniform routing.")?;
+    writeln!(
+        out,
+        "batch   step ms  tokens/s  GB read  of limit |     eager  one stream  no dependent launch"
+    )?;
+    for &batch in &args.batch_size {
+        let mut time = |options: &Options| -> Result<Duration> {
+            let mut step = rig.decode_step(batch, options)?;
+            median(RUNS, || rig.decode(&watch, &mut step))
+        };
+        let step = time(&options)?;
+        let eager = millis(time(&Options { cuda_graph: false, ..options.clone() })?);
+        let serial = millis(time(&Options { multi_stream: false, ..options.clone() })?);
+        let plain = millis(time(&Options { dependent_launch: false, ..options.clone() })?);
+        let (bytes, seconds) = (rig.decode_bytes(batch) as f64, step.as_secs_f64());
+        let (rate, share) = (batch as f64 / seconds, 100.0 * bytes / seconds / limit);
+        write!(
+            out,
+            "{batch:5} {:9.3} {rate:9.0} {:8.2} {share:8.1}% |",
+            millis(step),
+            bytes / 1e9
+        )?;
+        writeln!(out, " {eager:9.3} {serial:11.3} {plain:20.3}")?;
+    }
+
+    for &batch in &args.batch_size {
+        writeln!(
+            out,
+            "\nTime by operation, batch {batch}, on one stream:\n      ms  launches  us each"
+        )?;
+        for operation in rig.operations(&watch, batch, &options)? {
+            let (total, launches) = (millis(operation.time), operation.launches);
+            let each = 1e3 * total / launches as f64;
+            writeln!(out, "{total:8.3} {launches:9} {each:8.2}  {}", operation.name)?;
+        }
+    }
+    Ok(())
+}
+
+fn millis(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
