@@ -1,10 +1,10 @@
 // Sparse attention's first half: where each row's keys lie, and their odds for each head.
 //
-//   queries  bf16     [rows, HEADS, HEAD_DIM]         read as projected; normalised and rotated
-//   here fresh    KvFp8    [rows]                          read for window positions inside the
-//   row's run ring     KvFp8    [slots, WINDOW]                 read for those before it pages
-//   KvFp8    [pages, PAGE_ROWS]              read through the page table, unless RATIO is 0 picked
-//   i32      [rows, PICKS]                   read if PICKS > 0, -1 adding nothing; else
+//   queries  bf16     [rows, HEADS, HEAD_DIM]         read; normalised and rotated here
+//   fresh    KvFp8    [rows]                          read for window positions in the row's run
+//   ring     KvFp8    [slots, WINDOW]                 read for those before it
+//   pages    KvFp8    [pages, PAGE_ROWS]              read through the page table, if RATIO > 0
+//   picked   i32      [rows, PICKS]                   read if PICKS > 0, -1 adding nothing; else
 //                                                     every visible entry is attended
 //   keys     KeyTile  [grid, tiles]                   written for the tiles that the row has
 //   odds     OddsTile [grid, tiles, ALL_HEAD_TILES]   likewise

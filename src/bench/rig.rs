@@ -148,7 +148,7 @@ impl Rig {
 
     fn run(&self, watch: &Stopwatch, step: &mut Timed, rows: &[Row]) -> Result<Duration> {
         self.device.write(step.rows.buffer_mut(), cast_slice(rows))?;
-        let time = watch.time(4, || step.program.run())?;
+        let time = watch.time(16, || step.program.run())?;
         step.runs += 1;
         if step.drawn.download(&self.device)?.iter().any(|drawn| drawn.token < 0) {
             return Err(Error::Engine("a timed step gave logits that are not finite".into()));

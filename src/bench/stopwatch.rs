@@ -5,25 +5,28 @@ use std::time::Duration;
 
 use half::bf16;
 
-use crate::device::{Device, Gpu, Matrix, Program};
+use crate::device::{Device, Gpu, Program};
 use crate::error::{Error, Result};
 use crate::format::Family;
 use crate::ops::{FOLD_BYTES, Random, Recording, fill_random, read_all};
 use crate::reference::RandomKind;
 
-/// Several times any card's L2, and long enough to measure its bandwidth.
-const FLUSH_BYTES: usize = 2 << 30;
+/// Several times any card's L2.
+const FLUSH_BYTES: usize = 512 << 20;
+/// Enough that a launch's start and end do not show in the rate.
+const PROBE_BYTES: usize = 2 << 30;
 
 /// Times work on a card, after reading enough to leave nothing useful and nothing dirty in L2.
 pub struct Stopwatch {
     gpu: Arc<Gpu>,
     flush: Program,
+    probe: Program,
 }
 
 impl Stopwatch {
     pub fn new(device: &Device) -> Result<Self> {
         let gpu = device.gpu().ok_or_else(|| Error::Options("timing needs a GPU".into()))?.clone();
-        let mut memory = device.allocate("flush", FLUSH_BYTES)?;
+        let mut memory = device.allocate("probe", PROBE_BYTES)?;
         let mut rec = Recording::<bf16>::new(device, Family::Decode)?;
         fill_random(
             &mut rec,
@@ -33,17 +36,17 @@ impl Stopwatch {
         )?;
         rec.run()?;
 
-        let mut rec = Recording::<bf16>::new(device, Family::Decode)?;
-        read_all(
-            &mut rec,
-            &memory,
-            &mut Matrix::zeros(device, "folds", FLUSH_BYTES / FOLD_BYTES, 1)?,
-        )?;
-        Ok(Self { gpu, flush: device.bind_alone(rec.finish(&Default::default())?, true)? })
+        let reading = |bytes: usize| {
+            let mut rec = Recording::<bf16>::new(device, Family::Decode)?;
+            let mut folds = rec.scratch("folds", bytes / FOLD_BYTES, 1);
+            read_all(&mut rec, &memory.slice(PROBE_BYTES - bytes..PROBE_BYTES), &mut folds)?;
+            device.bind_alone(rec.finish(&Default::default())?, true)
+        };
+        Ok(Self { gpu, flush: reading(FLUSH_BYTES)?, probe: reading(PROBE_BYTES)? })
     }
 
-    /// The card's time for what `queue` queues. The `flushes` before it, half a millisecond or
-    /// more each, also keep the card busy while the host queues.
+    /// The card's time for what `queue` queues. The `flushes` before it, a tenth of a
+    /// millisecond or more each, also keep the card busy while the host queues.
     pub fn time(&self, flushes: usize, queue: impl FnOnce() -> Result<()>) -> Result<Duration> {
         (0..flushes).try_for_each(|_| self.flush.run())?;
         self.gpu.time(queue)
@@ -51,7 +54,7 @@ impl Stopwatch {
 
     /// The most bytes that the card reads in a second.
     pub fn read_limit(&self) -> Result<f64> {
-        Ok(FLUSH_BYTES as f64 / median(15, || self.time(1, || self.flush.run()))?.as_secs_f64())
+        Ok(PROBE_BYTES as f64 / median(15, || self.time(1, || self.probe.run()))?.as_secs_f64())
     }
 }
 

@@ -12,7 +12,7 @@ use crate::device::Device;
 use crate::engine::{Budget, DeviceChoice, Options};
 use crate::error::Result;
 
-/// Timed runs behind each median. Sixteen positions complete four entries, as a reply's do.
+/// Timed runs behind each median.
 const RUNS: usize = 15;
 
 #[derive(clap::Args)]

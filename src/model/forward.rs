@@ -1,8 +1,7 @@
 //! The forward pass, written once for both families and every device, as calls to ops.
 //!
-//! The calls stand in an order that is right on one stream. Whatever does not depend on its
-//! neighbour (query, window, compressor, indexer; gates; shared and routed experts) is moved to
-//! another by the scheduler.
+//! The calls stand in an order that is right on one stream. The scheduler moves what is off the
+//! longest chain to others: the window, the compressors, the gates and the shared expert.
 
 use std::collections::BTreeMap;
 

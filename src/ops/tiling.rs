@@ -81,12 +81,15 @@ impl Tiling {
             return tiling.with_stages(MAX_SHARED_BYTES);
         }
 
-        // A matrix that fits shared memory is fetched whole before its tokens are ready. Any other
-        // must stream, and does better with several blocks to an SM, and room for other kernels'.
+        // With the whole budget, a block has its weights before its tokens are ready. Where blocks
+        // must share an SM anyway, smaller ones hide each other's start, and leave room for the
+        // kernel that runs beside them.
         let bytes = weights.halves * weights.outputs * weights.inputs * weights.format.bits() / 8;
+        let would_fill_the_card = blocks(&tiling) > multiprocessors
+            && bytes.div_ceil(multiprocessors * MAX_SHARED_BYTES) == 2;
         let budget = match work.experts {
             Some(..=FEW_EXPERTS) => 30 << 10,
-            None if token_rows <= 8 && bytes > multiprocessors * MAX_SHARED_BYTES => 40 << 10,
+            None if token_rows <= 8 && would_fill_the_card => 40 << 10,
             _ if blocks(&tiling) > 2 * multiprocessors => MAX_SHARED_BYTES / 2,
             _ => MAX_SHARED_BYTES,
         };

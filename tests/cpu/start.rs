@@ -100,6 +100,16 @@ fn the_cache_takes_what_the_rest_leaves_and_bounds_the_context() {
 }
 
 #[test]
+fn scratch_hardly_grows_with_the_context() {
+    let scratch = |context_length| {
+        let options = Options { context_length: Some(context_length), ..Options::default() };
+        budget_on_a_96_gb_card("flash-quarter", options).unwrap().scratch
+    };
+    // For all rows of a chunk at once, scores and odds at the longest context would take 12 GB.
+    assert!(scratch(1 << 20) < scratch(8192) + (1 << 30));
+}
+
+#[test]
 fn progress_ends_at_its_total() {
     for checkpoint in [Checkpoint::open(Path::new(DEMO)), Checkpoint::open_dummy(Path::new(DEMO))] {
         let last = std::cell::Cell::new((0, 0));

@@ -89,3 +89,14 @@ fn pages_may_lie_beyond_four_gibibytes() {
         attend(on, shape, 4, Some((512, 0.0)), far_apart)
     });
 }
+
+/// One long request makes room for the longest context, so odds for all rows would not fit.
+#[test]
+#[ignore = "needs a GPU"]
+fn rows_are_attended_alike_across_slabs() {
+    let spans = vec![Span { start: 300, length: 500 }, Span { start: (1 << 20) - 1, length: 1 }];
+    let shape = Shape { family: Family::Prefill, heads: 64, batch: (spans, 2) };
+    assert_matches_reference(1, Just(shape), |on, shape| {
+        attend(on, shape, 128, None, |_, pool| pool)
+    });
+}

@@ -118,3 +118,24 @@ fn top_k_is_exact_for_any_scores() {
         });
     }
 }
+
+/// Near ties may fall either way on the CPU, so this compares with the two kernels on all rows.
+#[test]
+#[ignore = "needs a GPU"]
+fn selection_in_slabs_picks_what_one_pass_does() {
+    let on = Operands::new(&crate::gpu(), 1);
+    let batch =
+        on.batch(&[Span { start: 9000, length: 700 }, Span { start: (1 << 20) - 1, length: 1 }], 2);
+    let (count, pages) = (batch.host.len(), on.entries(&batch, RowFormat::KeyBf16, INDEX_RATIO));
+    let (heads, weights) = (&on.values(count, 64 * INDEX_DIM), &on.values(count, 64));
+    let queries = IndexQueries { heads, weights, rope: &on.rope(count) };
+    let keys = Paged { table: &batch.table, pages: &pages.rows };
+    let (mut in_slabs, mut at_once) = (on.zeros(count, 512), on.zeros(count, 512));
+    on.run(Family::Prefill, |rec| {
+        let mut scores = rec.scratch("scores", count, keys.capacity());
+        indexer_scores(rec, &batch.rows, queries, keys, 0, &mut scores)?;
+        indexer_topk(rec, &batch.rows, &scores, &mut at_once)?;
+        indexer_select(rec, &batch.rows, queries, keys, &mut in_slabs)
+    });
+    assert!(in_slabs.download(&on.device).unwrap() == at_once.download(&on.device).unwrap());
+}

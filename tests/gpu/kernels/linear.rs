@@ -56,6 +56,18 @@ fn an_fp8_projection_gives_each_group_its_own_inputs() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_cluster_shares_the_sum_of_a_short_wide_matrix() {
+    use WeightFormat::{Bf16, Fp8};
+    for (format, outputs, inputs) in [(Bf16, 256, 4096), (Bf16, 36, 7168), (Fp8, 4096, 8192)] {
+        assert_matches_reference(3, prop_oneof![1..=9usize, 1..=130usize], |on, &tokens| {
+            let weights = on.weights(format, [1, 1, outputs, inputs], 1.0);
+            projection(on, Family::Decode, &on.values(tokens, inputs), &weights, true)
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn stacked_projections_each_get_their_own_rows() {
     let shapes = (families(), token_counts(), widths(4096), widths(2048), widths(512), 4..=70usize);
     assert_matches_reference(6, shapes, |on, &(family, tokens, inputs, first, second, third)| {
