@@ -30,7 +30,10 @@ __device__ inline u64 select_threshold(const float* values, int count, u32 targe
                                        WeightOf weight_of) {
   constexpr int DIGIT_BITS = 11, BINS = 1 << DIGIT_BITS, OWN = BINS / THREADS;
   __shared__ u32 histogram[BINS];
-  __shared__ u32 boundary_digit, boundary_weight, boundary_target;
+  // Aligned, so that one wide load of it does not also take in a bin that is being cleared.
+  __shared__ struct alignas(16) {
+    u32 digit, weight, target;
+  } boundary;
 
   u64 prefix = 0;
   for (int shift = 32 + INDEX_BITS - DIGIT_BITS;; shift -= DIGIT_BITS) {
@@ -58,18 +61,15 @@ __device__ inline u64 select_threshold(const float* values, int count, u32 targe
 #pragma unroll
     for (int i = 0; i < OWN; ++i) {
       const u32 weight = histogram[highest - i];
-      if (above < target && target <= above + weight) {
-        boundary_digit = highest - i;
-        boundary_weight = weight;
-        boundary_target = target - above;
-      }
+      if (above < target && target <= above + weight)
+        boundary = {u32(highest - i), weight, target - above};
       above += weight;
     }
     __syncthreads();
 
-    prefix += boundary_digit;
-    target = boundary_target;
-    if (shift == 0 || boundary_weight == target) return prefix << shift;
+    prefix += boundary.digit;
+    target = boundary.target;
+    if (shift == 0 || boundary.weight == target) return prefix << shift;
     prefix <<= DIGIT_BITS;
   }
 }

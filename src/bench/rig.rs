@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytemuck::{Zeroable, cast_slice};
 use half::bf16;
 
-use super::Stopwatch;
+use super::{Stopwatch, median};
 use crate::cache::Cache;
 use crate::device::{Device, KernelSpec, Matrix, Program};
 use crate::engine::Options;
@@ -169,12 +169,21 @@ impl Rig {
         Ok(time)
     }
 
-    /// Runs the next decode step. Positions advance, so entries are completed as often as in a reply.
+    /// Runs the next decode step. Positions advance, and requests are out of phase as they are in
+    /// a server, so that some complete an entry in every step.
     pub fn decode(&mut self, watch: &Stopwatch, step: &mut Timed) -> Result<Duration> {
-        let position = self.prompt + step.runs % PAGE_TOKENS;
-        let rows: Vec<_> =
-            (0..step.rows.rows()).map(|slot| self.row(slot, position, [0, 0])).collect();
+        let (prompt, runs) = (self.prompt, step.runs);
+        let row = |slot| self.row(slot, prompt + (runs + 3 * slot) % PAGE_TOKENS, [0, 0]);
+        let rows: Vec<_> = (0..step.rows.rows()).map(row).collect();
         self.run(watch, step, &rows)
+    }
+
+    /// The time of a decode step among two seconds of them, with no pause in which the card could
+    /// cool. A card at its power limit lowers its clock.
+    pub fn sustained(&mut self, watch: &Stopwatch, step: &mut Timed) -> Result<Duration> {
+        let runs = self.decode(watch, step)?.as_secs_f64().recip().ceil() as u32;
+        let second = || watch.time(0, || (0..runs).try_for_each(|_| step.program.run()));
+        Ok(median(1, second)? / runs)
     }
 
     /// The least that a decode step must read, if routing is uniform.

@@ -62,7 +62,7 @@ pub fn run(args: &Args) -> Outcome {
     writeln!(out, "Decode after that many. The share of the limit assumes uniform routing.")?;
     writeln!(
         out,
-        "batch   step ms  tokens/s  GB read  of limit |     eager  one stream  no dependent launch"
+        "batch   step ms  tokens/s  GB read  of limit | sustained     eager  one stream  no dependent launch"
     )?;
     for &batch in &args.batch_size {
         let mut time = |options: &Options| -> Result<Duration> {
@@ -73,6 +73,8 @@ pub fn run(args: &Args) -> Outcome {
         let eager = millis(time(&Options { cuda_graph: false, ..options.clone() })?);
         let serial = millis(time(&Options { multi_stream: false, ..options.clone() })?);
         let plain = millis(time(&Options { dependent_launch: false, ..options.clone() })?);
+        let mut again = rig.decode_step(batch, &options)?;
+        let sustained = millis(rig.sustained(&watch, &mut again)?);
         let (bytes, seconds) = (rig.decode_bytes(batch) as f64, step.as_secs_f64());
         let (rate, share) = (batch as f64 / seconds, 100.0 * bytes / seconds / limit);
         write!(
@@ -81,7 +83,7 @@ pub fn run(args: &Args) -> Outcome {
             millis(step),
             bytes / 1e9
         )?;
-        writeln!(out, " {eager:9.3} {serial:11.3} {plain:20.3}")?;
+        writeln!(out, " {sustained:9.3} {eager:9.3} {serial:11.3} {plain:20.3}")?;
     }
 
     for &batch in &args.batch_size {

@@ -89,7 +89,7 @@ impl Tiling {
             && bytes.div_ceil(multiprocessors * MAX_SHARED_BYTES) == 2;
         let budget = match work.experts {
             Some(..=FEW_EXPERTS) => 30 << 10,
-            None if token_rows <= 8 && would_fill_the_card => 40 << 10,
+            None if token_rows <= 2 && would_fill_the_card => 40 << 10,
             _ if blocks(&tiling) > 2 * multiprocessors => MAX_SHARED_BYTES / 2,
             _ => MAX_SHARED_BYTES,
         };

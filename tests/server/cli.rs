@@ -66,6 +66,7 @@ fn a_failed_start_says_why_in_one_line() {
     ] {
         assert_fails(lockstream(&["serve", "--port", "0"]).args(flags).current_dir(&folder), words);
     }
+    assert_fails(&mut lockstream(&["bench", "--dtype", "float32"]), "bench times the GPU kernels");
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = taken.local_addr().unwrap().port().to_string();
     let words = format!("cannot listen on 127.0.0.1:{port}");
