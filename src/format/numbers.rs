@@ -43,21 +43,14 @@ pub const E2M1: [f32; 16] =
 /// E4M3's smallest step, which is also the step of its subnormals.
 const E4M3_STEP: f32 = 1.0 / 512.0;
 
-static E4M3: [f32; 256] = {
-    let mut values = [f32::NAN; 256];
-    let mut code = 0;
-    while code < 0x7f {
-        let (exponent, mantissa) = (code >> 3, code & 7);
-        let steps = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) };
-        values[code] = steps as f32 * E4M3_STEP;
-        values[code | 0x80] = -values[code];
-        code += 1;
-    }
-    values
-};
-
+/// Written without a table or a branch, so that a loop of it becomes SIMD.
+#[inline(always)]
 pub fn from_e4m3(code: u8) -> f32 {
-    E4M3[usize::from(code)]
+    let size = i32::from(code & 0x7f);
+    let normal = f32::from_bits(((size as u32) << 20) + (120 << 23));
+    let finite = if size < 8 { size as f32 * E4M3_STEP } else { normal };
+    let value = if size == 0x7f { f32::NAN } else { finite };
+    f32::from_bits(value.to_bits() | u32::from(code & 0x80) << 24)
 }
 
 /// Rounds to nearest, ties to even, and saturates at 448.

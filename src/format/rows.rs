@@ -2,6 +2,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::bf16;
+use pulp::Arch;
 
 use super::{Activation, HEAD_DIM, INDEX_DIM, ROPE_DIM, from_e4m3, from_ue8m0, to_e4m3};
 
@@ -150,7 +151,14 @@ fn quantise(values: &[f32], scale: f32, codes: &mut [u8]) {
 }
 
 fn dequantise(codes: &[u8], scale: f32, values: &mut [f32]) {
-    values.iter_mut().zip(codes).for_each(|(value, &code)| *value = from_e4m3(code) * scale);
+    Arch::new().dispatch(
+        #[inline(always)]
+        || {
+            for (value, &code) in values.iter_mut().zip(codes) {
+                *value = from_e4m3(code) * scale;
+            }
+        },
+    );
 }
 
 fn round_to_bf16(values: &[f32], bytes: &mut [u8]) {

@@ -25,24 +25,27 @@ pub struct Entries<'a> {
 impl Keys<'_> {
     /// The vectors of one row, one after another.
     fn gather(&self, index: usize, row: &Row, vectors: &mut Vec<f32>) {
-        let mut vector = [0.0; HEAD_DIM];
-        vectors.clear();
-        for back in (0..row.seen().min(WINDOW)).rev() {
-            read_earlier(self.window, (index, row), back, &mut vector);
-            vectors.extend(vector);
+        let (window, chosen) =
+            (row.seen().min(WINDOW), self.entries.as_ref().map(|all| all.chosen(index, row)));
+        vectors.resize((window + chosen.as_ref().map_or(0, Vec::len)) * HEAD_DIM, 0.0);
+        let mut vectors = vectors.chunks_mut(HEAD_DIM);
+        for (back, vector) in (0..window).rev().zip(&mut vectors) {
+            read_earlier(self.window, (index, row), back, vector);
         }
-        let Some(entries) = &self.entries else { return };
-        let visible = row.seen() / (PAGE_TOKENS / entries.pages.layout.rows);
-        let chosen: Vec<usize> = match entries.picked {
-            Some((picked, picks)) => (picked[index * picks..][..picks.min(visible)].iter())
-                .filter_map(|&entry| entry.try_into().ok())
-                .collect(),
-            None => (0..visible).collect(),
-        };
-        for entry in chosen {
-            entries.table.read(entries.pages, row, entry, &mut vector);
-            vectors.extend(vector);
+        if let Some((entries, chosen)) = self.entries.as_ref().zip(chosen) {
+            for (entry, vector) in chosen.into_iter().zip(vectors) {
+                entries.table.read(entries.pages, row, entry, vector);
+            }
         }
+    }
+}
+
+impl Entries<'_> {
+    fn chosen(&self, index: usize, row: &Row) -> Vec<usize> {
+        let visible = row.seen() / (PAGE_TOKENS / self.pages.layout.rows);
+        let Some((picked, picks)) = self.picked else { return (0..visible).collect() };
+        let picked = picked[index * picks..][..picks.min(visible)].iter();
+        picked.filter_map(|&entry| entry.try_into().ok()).collect()
     }
 }
 

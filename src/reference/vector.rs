@@ -25,16 +25,36 @@ impl WithSimd for Dots<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let x = S::as_simd_f32s(self.x).0.as_chunks::<2>().0;
-        for (row, out) in self.rows.chunks_exact(self.x.len()).zip(self.out) {
-            let mut sums = [simd.splat_f32s(0.0); 2];
-            for (a, b) in x.iter().zip(S::as_simd_f32s(row).0.as_chunks::<2>().0) {
-                sums[0] = simd.mul_add_e_f32s(a[0], b[0], sums[0]);
-                sums[1] = simd.mul_add_e_f32s(a[1], b[1], sums[1]);
-            }
-            *out = simd.reduce_sum_f32s(simd.add_f32s(sums[0], sums[1]));
+        let count = self.out.len().min(self.rows.len() / self.x.len());
+        let (fours, rest) = self.out[..count].as_chunks_mut::<4>();
+        let (in_fours, others) = self.rows.split_at(4 * fours.len() * self.x.len());
+        for (rows, out) in in_fours.chunks_exact(4 * self.x.len()).zip(fours) {
+            *out = side_by_side(simd, self.x, rows);
+        }
+        for (row, out) in others.chunks_exact(self.x.len()).zip(rest) {
+            [*out] = side_by_side(simd, self.x, row);
         }
     }
+}
+
+/// Several rows at once share the loads of `x`. Each is added up as it would be alone.
+#[inline(always)]
+fn side_by_side<S: Simd, const ROWS: usize>(simd: S, x: &[f32], rows: &[f32]) -> [f32; ROWS] {
+    let (x, rows) =
+        (S::as_simd_f32s(x).0.as_chunks::<2>().0, S::as_simd_f32s(rows).0.as_chunks::<2>().0);
+    let rows: [_; ROWS] = std::array::from_fn(|row| &rows[row * x.len()..][..x.len()]);
+    let mut sums = [[simd.splat_f32s(0.0); 2]; ROWS];
+    for (at, a) in x.iter().enumerate() {
+        for (sums, row) in sums.iter_mut().zip(rows) {
+            sums[0] = simd.mul_add_e_f32s(a[0], row[at][0], sums[0]);
+            sums[1] = simd.mul_add_e_f32s(a[1], row[at][1], sums[1]);
+        }
+    }
+    let mut totals = [0.0; ROWS];
+    for (total, sums) in totals.iter_mut().zip(sums) {
+        *total = simd.reduce_sum_f32s(simd.add_f32s(sums[0], sums[1]));
+    }
+    totals
 }
 
 /// The sum of the rows, each times its weight.
