@@ -33,6 +33,12 @@ pub enum Error {
     )]
     #[non_exhaustive]
     ContextLength { limit: usize, prompt: usize, output: usize },
+    /// The queue is full; the same request may succeed later.
+    #[error("{0}")]
+    Overloaded(String),
+    /// A request's state did not get from its prefill worker to its decode worker.
+    #[error("{0}")]
+    Handover(String),
     /// The driver, the card or the kernel compiler failed or is absent.
     #[error("{0}")]
     Device(String),

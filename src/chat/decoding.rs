@@ -67,7 +67,13 @@ impl Decoding {
     }
 
     pub fn request(&self, prompt: Vec<u32>, max_new_tokens: Option<usize>) -> Request {
-        Request { prompt, sampling: self.sampling, max_new_tokens, stop_ids: self.stop_ids.clone() }
+        Request {
+            prompt,
+            sampling: self.sampling,
+            max_new_tokens,
+            stop_ids: self.stop_ids.clone(),
+            ..Request::default()
+        }
     }
 }
 

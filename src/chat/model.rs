@@ -71,7 +71,7 @@ impl Stream for Events {
         let event = std::task::ready!(self.receiver.poll_recv(context)).unwrap_or_else(|| {
             Event::Failed(Error::Engine("the engine stopped before the reply was complete".into()))
         });
-        self.ended = !matches!(event, Event::Token(_));
+        self.ended = event.is_final();
         Poll::Ready(Some(event))
     }
 }

@@ -111,6 +111,7 @@ struct Ledger {
 impl Ledger {
     fn for_parser(&mut self, event: Event) -> Option<InferenceChunk> {
         let finish_reason = match event {
+            Event::Prefilled(_) => return None,
             Event::Token(token) => {
                 self.tokens += 1;
                 let logprob =

@@ -127,6 +127,7 @@ impl Launch {
             cuda_graph_max_bs: self.cuda_graph_max_bs_decode,
             multi_stream: !self.disable_multi_stream,
             dependent_launch: !self.disable_dependent_launch,
+            ..Options::default()
         }
     }
 }

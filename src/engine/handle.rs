@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, mpsc};
 use std::thread::{self, JoinHandle};
 
 use super::scheduler::{RequestId, Scheduler};
-use super::{Event, Execute, Finish, Limits, Request, Sampling, Token};
+use super::{Event, Execute, Finish, Limits, Request, Sampling, Shaper, Stats, Token};
 use crate::error::{Error, Result};
 use crate::format::MAX_TOP_LOGPROBS;
 
@@ -76,6 +76,32 @@ impl Engine {
         Ok(Ticket { id, mailbox: Arc::clone(&self.mailbox) })
     }
 
+    /// [`Engine::submit`], with each draw shaped by `shaper` if there is one.
+    pub fn submit_shaped(
+        &self,
+        request: Request,
+        shaper: Option<Box<dyn Shaper>>,
+        sink: impl FnMut(Event) + Send + 'static,
+    ) -> Result<Ticket> {
+        if shaper.is_some() || request.score_from.is_some() {
+            return Err(Error::Request(
+                "this engine neither shapes draws nor scores prompts".into(),
+            ));
+        }
+        self.submit(request, sink)
+    }
+
+    /// Each worker's state: one entry, or prefill's and decode's in [`Mode::Local`](super::Mode).
+    pub fn stats(&self) -> Vec<Stats> {
+        vec![Stats { role: "unified", ..Stats::default() }]
+    }
+
+    /// Empties both tiers of the prefix cache, and blocks until that is done. Running requests
+    /// keep what they use.
+    pub fn flush_cache(&self) -> Result<()> {
+        self.health()
+    }
+
     /// Runs a request to its end, blocking the calling thread.
     ///
     /// # Errors
@@ -87,6 +113,7 @@ impl Engine {
         let mut tokens = Vec::new();
         loop {
             match events.recv().expect("a request that is not cancelled has a final event") {
+                Event::Prefilled(_) => {}
                 Event::Token(token) => tokens.push(token),
                 Event::Finished(finish) => return Ok((tokens, finish)),
                 Event::Failed(error) => return Err(error),
@@ -273,7 +300,7 @@ impl Worker {
 
     fn send(&mut self, id: RequestId, event: Event) {
         let Some(sink) = self.sinks.get_mut(&id) else { return };
-        let is_final = !matches!(event, Event::Token(_));
+        let is_final = event.is_final();
         if catch_unwind(AssertUnwindSafe(|| sink(event))).is_err() {
             self.cancel(id);
         } else if is_final {

@@ -21,7 +21,7 @@ pub fn request(prompt_tokens: usize, max_new_tokens: usize) -> Request {
         prompt: (0..LIMITS.vocab as u32).cycle().take(prompt_tokens).collect(),
         sampling: Sampling::GREEDY,
         max_new_tokens: Some(max_new_tokens),
-        stop_ids: Vec::new(),
+        ..Request::default()
     }
 }
 

@@ -1,5 +1,7 @@
 //! The choices that an operator makes at launch.
 
+use std::time::Duration;
+
 use half::bf16;
 
 use crate::cache::CacheLayout;
@@ -13,6 +15,67 @@ pub enum DeviceChoice {
     Auto,
     Cpu,
     Cuda,
+}
+
+/// The size of the prefix cache's tier in host memory.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum HostTier {
+    Gigabytes(f64),
+    /// So many times the device's pages and snapshots.
+    Ratio(f64),
+}
+
+/// Which part of a request's work this process does.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// One worker does all of it.
+    Unified,
+    Prefill,
+    Decode,
+    /// A prefill and a decode worker, side by side.
+    Local,
+}
+
+/// How a request's state travels between processes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Backend {
+    Tcp,
+    Nixl,
+}
+
+/// The splitting of prefill from decode.
+#[derive(Debug, Clone)]
+pub struct Disaggregation {
+    pub mode: Mode,
+    pub backend: Backend,
+    /// Where a prefill worker listens for decode workers. Port 0 takes a free one.
+    pub host: String,
+    pub bootstrap_port: u16,
+    /// Addresses, networks (`10.0.0.0/8`) and host names that a decode worker may connect to.
+    /// Empty allows loopback alone.
+    pub allowed_peers: Vec<String>,
+    /// The secret that both workers must know.
+    pub key: Option<String>,
+    /// How long a worker waits for the other half of a request to appear, or for a word from it.
+    pub timeout: Duration,
+    /// In [`Mode::Local`]. By default the card after the prefill worker's, if there is one, and
+    /// else the same.
+    pub decode_gpu_id: Option<usize>,
+}
+
+impl Default for Disaggregation {
+    fn default() -> Self {
+        Self {
+            mode: Mode::Unified,
+            backend: Backend::Tcp,
+            host: "127.0.0.1".into(),
+            bootstrap_port: 8998,
+            allowed_peers: Vec::new(),
+            key: None,
+            timeout: Duration::from_secs(60),
+            decode_gpu_id: None,
+        }
+    }
 }
 
 /// Launch options. A `None` follows from the model and the device.
@@ -34,6 +97,16 @@ pub struct Options {
     pub cuda_graph_max_bs: Option<usize>,
     pub multi_stream: bool,
     pub dependent_launch: bool,
+    pub base_gpu_id: usize,
+    /// The most requests that wait for admission; more are refused.
+    pub max_queued_requests: usize,
+    pub prefix_cache: bool,
+    /// Snapshots of windows and tails, for each page of the cache.
+    pub snapshot_ratio: Option<f64>,
+    pub host_tier: Option<HostTier>,
+    /// How long work may be pending without any progress before the engine counts as dead.
+    pub watchdog_timeout: Duration,
+    pub disaggregation: Disaggregation,
 }
 
 impl Default for Options {
@@ -51,6 +124,13 @@ impl Default for Options {
             cuda_graph_max_bs: None,
             multi_stream: true,
             dependent_launch: true,
+            base_gpu_id: 0,
+            max_queued_requests: 4096,
+            prefix_cache: true,
+            snapshot_ratio: None,
+            host_tier: None,
+            watchdog_timeout: Duration::from_secs(300),
+            disaggregation: Disaggregation::default(),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! What a caller asks of the engine, and what comes back.
 
+use std::time::Duration;
+
 use crate::error::Error;
 
 /// How a token is chosen from the logits.
@@ -32,8 +34,14 @@ impl Sampling {
     };
 }
 
+impl Default for Sampling {
+    fn default() -> Self {
+        Self::GREEDY
+    }
+}
+
 /// One sequence to continue.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Request {
     pub prompt: Vec<u32>,
     pub sampling: Sampling,
@@ -41,6 +49,36 @@ pub struct Request {
     pub max_new_tokens: Option<usize>,
     /// Ids that end the reply. The engine adds none, not even end-of-sentence.
     pub stop_ids: Vec<u32>,
+    /// Asks for the log probabilities of the prompt's tokens from this position on, which is at
+    /// least 1. Such a request takes no prefix hit.
+    pub score_from: Option<usize>,
+    /// Requests share cached prefixes only if their salts are equal.
+    pub cache_salt: String,
+    /// With one, a prefill or decode worker does its own half of the request; without, it does
+    /// both. Other engines ignore it.
+    pub rendezvous: Option<Rendezvous>,
+}
+
+/// Where the two halves of a request meet, as a router names it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Rendezvous {
+    pub host: String,
+    /// `None` is the worker's own `--disaggregation-bootstrap-port`.
+    pub port: Option<u16>,
+    pub room: u64,
+    /// Tells apart the sequences of one HTTP request, which may share a room.
+    pub part: u32,
+}
+
+/// What became of a prompt.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Prefilled {
+    /// How many of its tokens came from the prefix cache.
+    pub cached_tokens: usize,
+    /// Its tokens from [`Request::score_from`] on, each as the model saw it coming.
+    pub scores: Vec<Token>,
+    /// From submission to admission.
+    pub waited: Duration,
 }
 
 /// A generated token. Log probabilities are the model's own, before temperature and filters.
@@ -60,10 +98,19 @@ pub enum Finish {
     Length,
 }
 
-/// A request yields its tokens, a stop id included, and then exactly one of the other two.
+/// A request yields [`Event::Prefilled`], then its tokens, a stop id included, and then
+/// [`Event::Finished`]. [`Event::Failed`] may end it at any point instead. The prefill half of a
+/// request yields no scores and no tokens: they go to the decode half.
 #[derive(Debug, Clone)]
 pub enum Event {
+    Prefilled(Prefilled),
     Token(Token),
     Finished(Finish),
     Failed(Error),
+}
+
+impl Event {
+    pub fn is_final(&self) -> bool {
+        matches!(self, Self::Finished(_) | Self::Failed(_))
+    }
 }

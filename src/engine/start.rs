@@ -37,7 +37,7 @@ impl Engine {
             prompt: vec![0],
             sampling: Sampling::GREEDY,
             max_new_tokens: Some(2.min(budget.limits.context - 1)),
-            stop_ids: Vec::new(),
+            ..Request::default()
         })?;
         Ok(engine)
     }

@@ -106,6 +106,7 @@ impl Generation {
         let mut reason = None;
         for event in self.events.next().await.expect("nobody reads past the last event") {
             reason = match event {
+                Event::Prefilled(_) => None,
                 Event::Token(token) => self.push(token)?,
                 Event::Finished(finish) => Some(self.finish(finish)?),
                 Event::Failed(error) => return Err(error),

@@ -56,6 +56,7 @@ impl Rig {
             let outcome = &mut self.outcomes[id as usize];
             assert!(outcome.end.is_none() && !outcome.cancelled, "{event:?} follows the end");
             match event {
+                Event::Prefilled(_) => {}
                 Event::Token(token) => outcome.tokens.push(token),
                 Event::Finished(finish) => outcome.end = Some(Ok(finish)),
                 Event::Failed(error) => outcome.end = Some(Err(error)),
@@ -230,6 +231,7 @@ prop_compose! {
         seed in prop_oneof![5 => any::<u64>(), 1 => Just(NON_FINITE_SEED)],
     ) -> Request {
         Request {
+            score_from: None, cache_salt: String::new(), rendezvous: None,
             prompt: (0..limits.vocab as u32).cycle().skip(first_id).take(prompt_tokens).collect(),
             sampling: Sampling { seed, ..Sampling::GREEDY },
             max_new_tokens: max_new_tokens.map(|most| most.min(limits.context - prompt_tokens)),

@@ -1,0 +1,84 @@
+//! What an engine has done and holds, for metrics and for tests.
+
+use std::time::Duration;
+
+/// How a pool's units are spent. The three add up to its size.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// Held by a request, or by a copy in progress.
+    pub used: usize,
+    /// Held by the prefix cache alone.
+    pub evictable: usize,
+    pub free: usize,
+}
+
+impl Usage {
+    pub fn size(&self) -> usize {
+        self.used + self.evictable + self.free
+    }
+}
+
+/// The requests at one stage.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Queue {
+    pub requests: usize,
+    /// The time since the oldest of them was submitted.
+    pub oldest: Duration,
+}
+
+/// One worker's state. A page is [`PAGE_TOKENS`](crate::format::PAGE_TOKENS) tokens.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Stats {
+    /// `unified`, `prefill` or `decode`.
+    pub role: &'static str,
+    pub since_last_step: Duration,
+
+    /// Not yet admitted. On a decode worker, these wait for pages to pull into.
+    pub waiting: Queue,
+    /// On a prefill worker, waiting for their decode worker to be ready.
+    pub pairing: Queue,
+    /// Admitted, and being loaded or computed.
+    pub running: Queue,
+    pub preempted: Queue,
+    /// On a prefill worker, computed and not yet pulled; on a decode worker, being pulled.
+    pub transferring: Queue,
+    /// Hand-overs of requests that have ended, which still hold pages.
+    pub deferred_releases: usize,
+
+    pub pages: Usage,
+    /// Windows and compressor tails of admitted requests.
+    pub slots: Usage,
+    /// Saved windows and tails, from which a prefix hit resumes.
+    pub snapshots: Usage,
+    pub host_pages: Usage,
+    pub host_snapshots: Usage,
+    /// The host pages that are reserved for pre-empted requests.
+    pub swap_pages: Usage,
+
+    pub totals: Totals,
+}
+
+/// Counts since the start.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Totals {
+    pub steps: u64,
+    /// Of the prompts that were admitted for prefill here, and how many of those came from a cache.
+    pub prompt_tokens: u64,
+    pub cached_tokens: u64,
+    pub generated_tokens: u64,
+    /// Cached tokens that lost their pages on the device.
+    pub evicted_tokens: u64,
+    /// Tokens whose pages came back from the host tier.
+    pub loaded_tokens: u64,
+    pub preemptions: u64,
+    pub non_finite_logits: u64,
+    /// Draws at which a mask ruled out the model's first choice.
+    pub masked_first_choices: u64,
+    pub handovers: u64,
+    /// Summed over those hand-overs, from the end of the prompt to the commit.
+    pub handover_time: Duration,
+    /// Hand-overs that failed before the two workers had agreed on them, and after.
+    pub failed_pairings: u64,
+    pub failed_transfers: u64,
+    pub checksum_mismatches: u64,
+}
