@@ -1,43 +1,50 @@
 //! The options that every route shares: how tokens are drawn, and what ends a reply.
 
-use super::Fields;
-use crate::engine::{Request, Sampling};
+use super::grammar::{self, Format};
+use super::guide::Guide;
+use super::shaping::{Penalties, Shaping};
+use super::{Events, Fields, Model, Routing, unsupported};
+use crate::engine::{Request, Sampling, Shaper};
 use crate::error::{Error, Result};
 
+const MAX_CHOICES: usize = 128;
 // Every token is matched against every stop, on threads that other replies share.
 const MAX_STOP_IDS: usize = 1024;
 const MAX_STOP_STRINGS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
 
 const UNSUPPORTED: &[(&str, &str)] = &[
-    ("n", "1"),
-    ("best_of", "1"),
-    ("frequency_penalty", "0"),
-    ("presence_penalty", "0"),
-    ("repetition_penalty", "1"),
-    ("logit_bias", "{}"),
-    ("min_tokens", "0"),
-    ("min_new_tokens", "0"),
-    ("json_schema", "null"),
-    ("regex", "null"),
     ("ebnf", "null"),
     ("structural_tag", "null"),
     ("stop_regex", "[]"),
     ("no_stop_trim", "false"),
 ];
 
-#[derive(Debug, Clone)]
 pub struct Decoding {
     pub sampling: Sampling,
+    /// How many replies each prompt gets.
+    pub n: usize,
     pub stop_ids: Vec<u32>,
     /// None of them is empty.
     pub stop_strings: Vec<String>,
+    penalties: Penalties,
+    min_tokens: usize,
+    pub(super) guide: Option<Guide>,
 }
 
 impl Decoding {
     /// Takes the options out of `fields`. The engine checks the ranges of the sampling values.
-    pub fn take(fields: &mut Fields, eos_ids: &[u32]) -> Result<Self> {
+    ///
+    /// This compiles any grammar, so it is not for an async thread.
+    pub fn take(fields: &mut Fields, model: &Model) -> Result<Self> {
         fields.refuse(UNSUPPORTED)?;
+        let n = fields.take("n")?.unwrap_or(1);
+        if !(1..=MAX_CHOICES).contains(&n) {
+            return Err(Error::Request(format!("`n` is {n}, but must be from 1 to {MAX_CHOICES}")));
+        }
+        if fields.take::<usize>("best_of")?.is_some_and(|best_of| best_of != 1 && best_of != n) {
+            return Err(unsupported("`best_of` other than `n`"));
+        }
         let top_k = match fields.take::<i64>("top_k")?.unwrap_or(0) {
             -1 => 0,
             k @ 0.. => u32::try_from(k).unwrap_or(u32::MAX),
@@ -61,19 +68,60 @@ impl Decoding {
             )));
         }
         if fields.take("ignore_eos")? != Some(true) {
-            stop_ids.extend(eos_ids);
+            stop_ids.extend(&model.eos_ids);
         }
-        Ok(Self { sampling, stop_ids, stop_strings: stop_strings(fields)? })
+        let compile = |format: Format| grammar::compile(model, format!("start: {}", format.lark()));
+        Ok(Self {
+            sampling,
+            n,
+            stop_ids,
+            stop_strings: stop_strings(fields)?,
+            penalties: Penalties::take(fields, model.engine.limits().vocab)?,
+            min_tokens: fields.take("min_tokens")?.or(fields.take("min_new_tokens")?).unwrap_or(0),
+            guide: Format::take(fields)?.map(compile).transpose()?.map(Guide::new),
+        })
     }
 
-    pub fn request(&self, prompt: Vec<u32>, max_new_tokens: Option<usize>) -> Request {
-        Request {
-            prompt,
-            sampling: self.sampling,
-            max_new_tokens,
-            stop_ids: self.stop_ids.clone(),
-            ..Request::default()
+    /// Submits the `n` choices of the prompt that comes at `index` in its HTTP request.
+    ///
+    /// `request` gives the prompt, the limit and what to score; this fills in the rest. Prompts must
+    /// be submitted in order, so that a prefill and a decode worker number the sequences alike.
+    pub fn submit(
+        &self,
+        model: &Model,
+        routing: &mut Routing,
+        index: usize,
+        request: Request,
+    ) -> Result<Vec<Events>> {
+        if let Some(most) = request.max_new_tokens.filter(|&most| most < self.min_tokens) {
+            return Err(Error::Request(format!(
+                "`min_tokens` is {}, but the reply is limited to {most} tokens",
+                self.min_tokens
+            )));
         }
+        let submit = |(choice, request)| {
+            let (cache_salt, rendezvous) = routing.place(index);
+            let (sampling, stop_ids) =
+                (Sampling { choice, ..self.sampling }, self.stop_ids.clone());
+            let request = Request { sampling, stop_ids, cache_salt, rendezvous, ..request };
+            model.submit(request, self.shaper(model.engine.limits().vocab))
+        };
+        (0..).zip(std::iter::repeat_n(request, self.n)).map(submit).collect()
+    }
+
+    /// `None` when every draw is from the model's own logits.
+    pub(super) fn shaper(&self, vocab: usize) -> Option<Box<dyn Shaper>> {
+        let min_tokens = if self.stop_ids.is_empty() { 0 } else { self.min_tokens };
+        if self.guide.is_none() && self.penalties.are_neutral() && min_tokens == 0 {
+            return None;
+        }
+        Some(Box::new(Shaping {
+            penalties: self.penalties.clone(),
+            guide: self.guide.as_ref().map(Guide::fork).unwrap_or_default(),
+            min_tokens,
+            stop_ids: self.stop_ids.clone(),
+            vocab,
+        }))
     }
 }
 

@@ -3,19 +3,25 @@
 mod conversation;
 mod decoding;
 mod fields;
+mod grammar;
+mod guide;
 mod model;
 mod reply;
+mod routing;
 #[cfg(test)]
 pub mod script;
+mod shaping;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
 mod transcript;
+mod vocabulary;
 
 pub use conversation::TemplateKwargs;
 pub use decoding::Decoding;
 pub use fields::{Fields, unsupported};
 pub use model::{Events, Model};
 pub use reply::Reply;
+pub use routing::Routing;
 pub use tokenizer::Tokenizer;
 pub use transcript::Transcript;

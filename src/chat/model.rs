@@ -2,14 +2,16 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::task::{Context, Poll};
 
 use futures::Stream;
 use tokio::sync::mpsc;
 
+use super::grammar::Grammars;
 use super::tokenizer::EOS;
 use super::{TemplateKwargs, Tokenizer};
-use crate::engine::{Engine, Event, Request, Ticket};
+use crate::engine::{Engine, Event, Request, Shaper, Ticket};
 use crate::error::{Error, Result};
 
 pub struct Model {
@@ -22,6 +24,19 @@ pub struct Model {
     pub eos_ids: Vec<u32>,
     /// For chats that do not say whether, or how hard, to think.
     pub defaults: TemplateKwargs,
+    pub tool_calls: Arc<CallCounts>,
+    pub(super) grammars: Grammars,
+}
+
+/// Replies whose markup was not as the template has it, since the start.
+#[derive(Debug, Default)]
+pub struct CallCounts {
+    /// With a call that could not be passed on as good.
+    pub malformed: AtomicU64,
+    /// With good calls in a damaged wrapper.
+    pub repaired: AtomicU64,
+    /// With a marker, such as beginning-of-sentence, that was left out of the text.
+    pub stray_markers: AtomicU64,
 }
 
 impl Model {
@@ -31,7 +46,15 @@ impl Model {
         eos_ids.extend(tokenizer.as_ref().and_then(|tokenizer| tokenizer.id(EOS)));
         eos_ids.dedup();
         let tokenizer = tokenizer.map(Arc::new);
-        Self { name: name.into(), engine, tokenizer, eos_ids, defaults: TemplateKwargs::default() }
+        Self {
+            name: name.into(),
+            engine,
+            tokenizer,
+            eos_ids,
+            defaults: TemplateKwargs::default(),
+            tool_calls: Arc::default(),
+            grammars: Grammars::default(),
+        }
     }
 
     /// The tokenizer, or the refusal of `feature`, which needs one.
@@ -44,10 +67,11 @@ impl Model {
         })
     }
 
-    pub fn submit(&self, request: Request) -> Result<Events> {
+    pub fn submit(&self, request: Request, shaper: Option<Box<dyn Shaper>>) -> Result<Events> {
         // The engine never waits for a reader. The reply's length bounds the queue.
         let (sender, receiver) = mpsc::unbounded_channel();
-        let ticket = self.engine.submit(request, move |event| drop(sender.send(event)))?;
+        let ticket =
+            self.engine.submit_shaped(request, shaper, move |event| drop(sender.send(event)))?;
         Ok(Events { receiver, ended: false, _ticket: ticket })
     }
 }

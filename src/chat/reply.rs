@@ -23,8 +23,8 @@ use futures::{StreamExt, TryStreamExt};
 use serde::de::IgnoredAny;
 
 use super::tokenizer::BOS;
-use super::{Decoding, Fields, Model, conversation};
-use crate::engine::{Event, Finish};
+use super::{Decoding, Fields, Model, Routing, conversation};
+use crate::engine::{Event, Finish, Request};
 use crate::error::{Error, Result};
 
 /// A reply in progress. Dropping it cancels the request.
@@ -41,7 +41,11 @@ impl Reply {
     /// Encoding a long prompt takes seconds, so this is not for an async thread.
     pub fn start(model: &Model, mut fields: Fields) -> Result<Self> {
         let tokenizer = model.tokenizer_for("chat")?;
-        let mut decoding = Decoding::take(&mut fields, &model.eos_ids)?;
+        let mut decoding = Decoding::take(&mut fields, model)?;
+        let mut routing = Routing::take(&mut fields, 1)?;
+        if decoding.n > 1 {
+            return Err(super::unsupported("`n` other than 1"));
+        }
         let max_tokens = fields.take("max_completion_tokens")?.or(fields.take("max_tokens")?);
         let logprobs = fields.take("logprobs")? == Some(true);
         decoding.sampling.top_logprobs = fields.take("top_logprobs")?.unwrap_or(0);
@@ -56,7 +60,8 @@ impl Reply {
         let rendered = DeepseekV4Encoding::new().render_conversation(&chat.conversation);
         let prompt = tokenizer.encode_chat(&rendered, model.engine.limits().context)?;
         let prompt_usage = PromptUsage { prompt_tokens: prompt.len(), prompt_cache_hit_tokens: 0 };
-        let events = model.submit(decoding.request(prompt, max_tokens))?;
+        let request = Request { prompt, max_new_tokens: max_tokens, ..Request::default() };
+        let events = decoding.submit(model, &mut routing, 0, request)?.remove(0);
 
         let mut silent_ids = decoding.stop_ids;
         silent_ids.extend(model.eos_ids.iter().copied().chain(tokenizer.id(BOS)));

@@ -44,6 +44,11 @@ impl Tokenizer {
         self.prompts.encode_ids(&chat.prompt, &chat.special_ranges).map_err(cannot_encode)
     }
 
+    /// Encodes text in which nothing is a marker.
+    pub(super) fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        self.prompts.encode_ids(text, &[]).map_err(cannot_encode)
+    }
+
     /// An id beyond the tokenizer's vocabulary has no text.
     pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
         self.decode_ids(ids, skip_special_tokens)

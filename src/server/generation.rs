@@ -9,8 +9,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::sse;
-use crate::chat::{Decoding, Events, Fields, Model, Tokenizer, Transcript};
-use crate::engine::{Event, Finish, Token};
+use crate::chat::{Decoding, Events, Fields, Model, Routing, Tokenizer, Transcript};
+use crate::engine::{Event, Finish, Request, Token};
 use crate::error::Result;
 
 const DEFAULT_MAX_NEW_TOKENS: usize = 128;
@@ -60,7 +60,10 @@ impl Generation {
         mut params: Fields,
         logprobs: Option<u32>,
     ) -> Result<Self> {
-        let mut decoding = Decoding::take(&mut params, &model.eos_ids)?;
+        let mut decoding = Decoding::take(&mut params, model)?;
+        if decoding.n > 1 {
+            return Err(crate::chat::unsupported("`n` other than 1"));
+        }
         decoding.sampling.top_logprobs = logprobs.unwrap_or(0);
         if !decoding.stop_strings.is_empty() {
             model.tokenizer_for("`stop`")?;
@@ -74,7 +77,9 @@ impl Generation {
             output_top_logprobs: logprobs.filter(|&top| top > 0).map(|_| Vec::new()),
             ..MetaInfo::default()
         };
-        let events = model.submit(decoding.request(prompt, Some(max_new_tokens)))?;
+        let request =
+            Request { prompt, max_new_tokens: Some(max_new_tokens), ..Request::default() };
+        let events = decoding.submit(model, &mut Routing::default(), 0, request)?.remove(0);
         let transcript =
             |tokenizer| Transcript::new(tokenizer, skip_special_tokens, decoding.stop_strings);
         Ok(Self {

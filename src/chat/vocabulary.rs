@@ -1,0 +1,48 @@
+//! What each token stands for, byte by byte.
+
+use deepseek_recipe::stream::StreamTokenizer;
+
+use super::Tokenizer;
+use crate::error::{Error, Result};
+
+/// One token's share of a reply.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Piece {
+    /// It may begin or end inside a character.
+    Text(Vec<u8>),
+    /// A token that the template adds, by its spelling. Text that spells the same is not one.
+    Marker(String),
+}
+
+impl Piece {
+    /// An id beyond the tokenizer's vocabulary is empty text.
+    pub fn of(tokenizer: &Tokenizer, id: u32) -> Self {
+        let spelling = tokenizer.id_to_token(id).unwrap_or_default();
+        match tokenizer.is_special_token(id) {
+            true => Self::Marker(spelling),
+            false => Self::Text(spelling.chars().map(byte).collect()),
+        }
+    }
+
+    pub fn into_bytes(self) -> Vec<u8> {
+        match self {
+            Self::Text(bytes) => bytes,
+            Self::Marker(spelling) => spelling.into_bytes(),
+        }
+    }
+}
+
+/// A byte-level vocabulary spells the 68 bytes that do not print as U+0100 and up, in order.
+fn byte(letter: char) -> u8 {
+    (match u32::from(letter) {
+        code @ 0x100..=0x120 => code - 0x100,
+        code @ 0x121..=0x142 => code - 0x121 + 0x7f,
+        0x143 => 0xad,
+        code => code,
+    }) as u8
+}
+
+pub fn marker_id(tokenizer: &Tokenizer, spelling: &str) -> Result<u32> {
+    let missing = || Error::Request(format!("tokenizer.json has no `{spelling}`"));
+    tokenizer.id(spelling).ok_or_else(missing)
+}
