@@ -36,6 +36,9 @@ pub enum Error {
     /// The queue is full; the same request may succeed later.
     #[error("{0}")]
     Overloaded(String),
+    /// The request was ended from outside, through `/abort_request`.
+    #[error("the request was aborted")]
+    Aborted,
     /// A request's state did not get from its prefill worker to its decode worker.
     #[error("{0}")]
     Handover(String),

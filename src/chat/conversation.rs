@@ -45,7 +45,7 @@ pub struct TemplateKwargs {
 }
 
 impl TemplateKwargs {
-    fn thinks(&self) -> Option<bool> {
+    pub fn thinks(&self) -> Option<bool> {
         let by_effort = |effort| !matches!(effort, RequestReasoningEffort::None);
         self.thinking.or(self.enable_thinking).or(self.reasoning_effort.map(by_effort))
     }

@@ -1,5 +1,6 @@
 //! Text in and out of the engine: an adapter over deepseek-recipe and the tokenizer.
 
+mod call;
 mod conversation;
 mod decoding;
 mod fields;
@@ -17,10 +18,11 @@ mod tokenizer;
 mod transcript;
 mod vocabulary;
 
+pub use call::{Call, Events, Latencies};
 pub use conversation::TemplateKwargs;
 pub use decoding::Decoding;
 pub use fields::{Fields, unsupported};
-pub use model::{Events, Model};
+pub use model::Model;
 pub use reply::Reply;
 pub use routing::Routing;
 pub use tokenizer::Tokenizer;

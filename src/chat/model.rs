@@ -1,23 +1,20 @@
 //! A running engine with what it takes to talk to it.
 
-use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::task::{Context, Poll};
-
-use futures::Stream;
-use tokio::sync::mpsc;
 
 use super::grammar::Grammars;
 use super::tokenizer::EOS;
-use super::{TemplateKwargs, Tokenizer};
-use crate::engine::{Engine, Event, Request, Shaper, Ticket};
+use super::{Call, Events, TemplateKwargs, Tokenizer};
+use crate::engine::{Engine, Request, Shaper};
 use crate::error::{Error, Result};
 
+/// Clones share the engine. A server makes one for each request, with a `call` of its own.
+#[derive(Clone)]
 pub struct Model {
     /// What clients call it.
     pub name: String,
-    pub engine: Engine,
+    pub engine: Arc<Engine>,
     /// Without one, prompts and replies are token ids only.
     pub tokenizer: Option<Arc<Tokenizer>>,
     /// The ids that end a reply unless it asks for `ignore_eos`.
@@ -25,7 +22,9 @@ pub struct Model {
     /// For chats that do not say whether, or how hard, to think.
     pub defaults: TemplateKwargs,
     pub tool_calls: Arc<CallCounts>,
-    pub(super) grammars: Grammars,
+    pub(super) grammars: Arc<Grammars>,
+    /// On whose behalf sequences are submitted.
+    pub call: Arc<Call>,
 }
 
 /// Replies whose markup was not as the template has it, since the start.
@@ -45,15 +44,15 @@ impl Model {
         let mut eos_ids = eos_ids.to_vec();
         eos_ids.extend(tokenizer.as_ref().and_then(|tokenizer| tokenizer.id(EOS)));
         eos_ids.dedup();
-        let tokenizer = tokenizer.map(Arc::new);
         Self {
             name: name.into(),
-            engine,
-            tokenizer,
+            engine: Arc::new(engine),
+            tokenizer: tokenizer.map(Arc::new),
             eos_ids,
             defaults: TemplateKwargs::default(),
             tool_calls: Arc::default(),
-            grammars: Grammars::default(),
+            grammars: Arc::default(),
+            call: Call::new(String::new(), Arc::default()),
         }
     }
 
@@ -67,35 +66,8 @@ impl Model {
         })
     }
 
+    /// Starts a sequence of [`Model::call`].
     pub fn submit(&self, request: Request, shaper: Option<Box<dyn Shaper>>) -> Result<Events> {
-        // The engine never waits for a reader. The reply's length bounds the queue.
-        let (sender, receiver) = mpsc::unbounded_channel();
-        let ticket =
-            self.engine.submit_shaped(request, shaper, move |event| drop(sender.send(event)))?;
-        Ok(Events { receiver, ended: false, _ticket: ticket })
-    }
-}
-
-/// A request's tokens, and then always [`Event::Finished`] or [`Event::Failed`].
-///
-/// Dropping it cancels the request.
-pub struct Events {
-    receiver: mpsc::UnboundedReceiver<Event>,
-    ended: bool,
-    _ticket: Ticket,
-}
-
-impl Stream for Events {
-    type Item = Event;
-
-    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Event>> {
-        if self.ended {
-            return Poll::Ready(None);
-        }
-        let event = std::task::ready!(self.receiver.poll_recv(context)).unwrap_or_else(|| {
-            Event::Failed(Error::Engine("the engine stopped before the reply was complete".into()))
-        });
-        self.ended = event.is_final();
-        Poll::Ready(Some(event))
+        self.call.submit(&self.engine, request, shaper)
     }
 }

@@ -69,7 +69,7 @@ impl Reply {
         let before = Arc::new(Mutex::new(ledger));
         let after = Arc::clone(&before);
 
-        let id = format!("chatcmpl-{:032x}", rand::random::<u128>());
+        let id = model.call.id();
         let generator = ChatCompletionRequest::chunk_generator(&chat, id, model.name.clone());
         chat.parsing_options.stop_sequences = decoding.stop_strings;
         let input =

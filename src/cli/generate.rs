@@ -42,7 +42,7 @@ pub struct Args {
 
 pub fn run(mut args: Args) -> Outcome {
     args.launch.max_running_requests.get_or_insert(1);
-    let model = args.launch.start()?;
+    let model = args.launch.start(&args.launch.options())?;
     let body = json!({
         "messages": [{"role": "user", "content": args.text}],
         "chat_template_kwargs": {"thinking": args.thinking},

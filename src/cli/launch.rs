@@ -20,6 +20,9 @@ pub struct Launch {
     /// Where the model runs; `auto` takes the GPU if one is usable
     #[arg(long, default_value = "auto")]
     device: Device,
+    /// The card to run on, among those that CUDA shows
+    #[arg(long, default_value_t = 0, value_name = "INDEX")]
+    base_gpu_id: usize,
     /// The precision of activations; `float32` rounds nothing, and runs on the CPU only
     #[arg(long, default_value = "auto")]
     dtype: Dtype,
@@ -93,20 +96,23 @@ impl Launch {
     }
 
     /// Fetches, loads and warms up the model. That takes minutes for a real one.
-    pub fn start(&self) -> Result<Model> {
+    pub fn start(&self, options: &Options) -> Result<Model> {
         let Source { checkpoint, tokenizer } = self.source()?;
         let template = "loading weights [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} ({eta})";
         let style = ProgressStyle::with_template(template).expect("the template is valid");
         let bar = ProgressBar::no_length().with_style(style);
-        let engine = Engine::start(&checkpoint, &self.options(), &|done, total| {
+        let engine = Engine::start(&checkpoint, options, &|done, total| {
             bar.set_length(total);
             bar.set_position(done);
             if done == total {
                 bar.finish_and_clear();
             }
         })?;
-        let name = self.model_path.as_deref().unwrap_or("demo");
-        Ok(Model::new(name, engine, tokenizer, &checkpoint.config().eos_token_id))
+        Ok(Model::new(self.model_name(), engine, tokenizer, &checkpoint.config().eos_token_id))
+    }
+
+    pub fn model_name(&self) -> &str {
+        self.model_path.as_deref().unwrap_or("demo")
     }
 
     pub fn options(&self) -> Options {
@@ -116,6 +122,7 @@ impl Launch {
                 Device::Cpu => DeviceChoice::Cpu,
                 Device::Cuda => DeviceChoice::Cuda,
             },
+            base_gpu_id: self.base_gpu_id,
             float32: self.dtype == Dtype::Float32,
             fp8_index_keys: self.index_k_dtype == IndexKeys::Fp8,
             context_length: self.context_length,

@@ -3,9 +3,13 @@
 mod bench;
 mod generate;
 mod hub;
+mod inherited;
 mod launch;
 mod serve;
+mod serving;
 mod source;
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -27,7 +31,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Serve a model over HTTP
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
     /// Answer one chat message in the terminal
     Generate(generate::Args),
     /// Time a model's steps on the GPU, against the card's read limit
@@ -61,7 +65,7 @@ pub fn main() -> ExitCode {
         .log_internal_errors(false)
         .init();
     let outcome = match cli.command {
-        Command::Serve(args) => serve::run(args),
+        Command::Serve(args) => serve::run(*args),
         Command::Generate(args) => generate::run(args),
         Command::Bench(args) => bench::run(&args),
     };

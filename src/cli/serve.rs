@@ -3,20 +3,23 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
+use clap::builder::NonEmptyStringValueParser;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::oneshot;
 
 use super::Outcome;
+use super::inherited::{self, Inherited};
 use super::launch::Launch;
+use super::serving::{self, Serving};
 use crate::chat::{Model, TemplateKwargs};
+use crate::engine::Options;
 use crate::error::Result;
-use crate::server::Server;
+use crate::server::{Server, Settings};
 
-/// How long replies in progress may go on after a signal.
-const GRACE: Duration = Duration::from_secs(5);
-
+// SGLang's parser takes abbreviations and lets a later flag override an earlier one.
 #[derive(clap::Args)]
+#[command(infer_long_args = true, args_override_self = true, allow_negative_numbers = true)]
 pub struct Args {
     /// The address to listen on
     #[arg(long, default_value = "127.0.0.1")]
@@ -24,19 +27,33 @@ pub struct Args {
     /// The port to listen on; 0 takes a free one, which the log gives
     #[arg(long, default_value_t = 30000)]
     port: u16,
+    /// The secret that clients, and the other worker of a pair, must give
+    #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
+    api_key: Option<String>,
     /// What clients call the model [default: the value of --model-path, or `demo`]
     #[arg(long, value_name = "NAME")]
     served_model_name: Option<String>,
     /// Defaults for chats, such as '{"thinking": true, "reasoning_effort": "low"}'
     #[arg(long, value_name = "JSON", value_parser = template_kwargs)]
     default_chat_template_kwargs: Option<TemplateKwargs>,
+    /// How long requests in progress may go on after SIGTERM or Ctrl-C
+    #[arg(long, default_value_t = 300.0, value_parser = serving::amount, value_name = "SECONDS")]
+    drain_timeout: f64,
+    #[command(flatten)]
+    serving: Serving,
     #[command(flatten)]
     launch: Launch,
+    #[command(flatten)]
+    _inherited: Inherited,
 }
 
 impl Args {
-    fn load(self) -> Result<Model> {
-        let mut model = self.launch.start()?;
+    pub(super) fn options(&self) -> Options {
+        self.serving.options(self.launch.options(), &self.host, self.api_key.as_deref())
+    }
+
+    fn load(self, options: &Options) -> Result<Model> {
+        let mut model = self.launch.start(options)?;
         model.name = self.served_model_name.unwrap_or(model.name);
         model.defaults = self.default_chat_template_kwargs.unwrap_or_default();
         Ok(model)
@@ -56,14 +73,19 @@ pub async fn run(args: Args) -> Outcome {
         .map_err(|error| format!("cannot listen on {}:{}: {error}", args.host, args.port))?;
     let address = listener.local_addr()?;
     tracing::info!("listening on http://{address}");
+    inherited::warn_of_variables();
 
-    let server = Server::default();
-    let (stop, stopped) = oneshot::channel::<()>();
-    let running = tokio::spawn(server.clone().run(listener, async { drop(stopped.await) }));
+    let (options, patience) = (args.options(), Duration::from_secs_f64(args.drain_timeout));
+    let server = Server::new(Settings {
+        model_path: args.launch.model_name().into(),
+        api_key: args.api_key.clone(),
+        options: options.clone(),
+    });
+    let running = tokio::spawn(server.clone().run(listener));
 
     // Not one of the runtime's threads: it would wait for that, and a signal must end a long load.
     let (done, loaded) = oneshot::channel();
-    thread::spawn(move || drop(done.send(args.load())));
+    thread::spawn(move || drop(done.send(args.load(&options))));
     let model = tokio::select! {
         model = loaded => model.map_err(|_| "loading the model panicked")??,
         () = any(&mut signals) => return Ok(()),
@@ -73,12 +95,11 @@ pub async fn run(args: Args) -> Outcome {
     tracing::info!("ready after {:.1?}: serving `{name}` on http://{address}", began.elapsed());
 
     any(&mut signals).await;
-    tracing::info!("stopping; replies in progress have {GRACE:?} to end");
-    drop(stop);
-    tokio::select! {
-        _ = tokio::time::timeout(GRACE, running) => {}
-        () = any(&mut signals) => {}
-    }
+    tracing::info!("draining: requests in progress have {patience:?} to end");
+    let deadline = async { drop(tokio::time::timeout(patience, any(&mut signals)).await) };
+    server.drain(running, deadline).await;
+    // Dropping the engine would wait for its step, and a stuck one must not keep the process alive.
+    std::mem::forget(server);
     Ok(())
 }
 

@@ -2,34 +2,41 @@
 
 use std::fmt::Display;
 
-use axum::Json;
 use axum::extract::rejection::BytesRejection;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde_json::{Value, json};
 
-use super::MAX_BODY_BYTES;
+use super::body::MAX_BODY_BYTES;
 use crate::error::Error;
 
-#[derive(Debug)]
+/// A message may quote a value, which may be as long as the body.
+const MAX_MESSAGE_BYTES: usize = 2000;
+
+#[derive(Debug, Clone)]
 pub struct ApiError {
     status: StatusCode,
     code: &'static str,
-    message: String,
+    pub message: String,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: &'static str, message: impl Display) -> Self {
-        Self { status, code, message: message.to_string() }
+        let mut message = message.to_string();
+        if message.len() > MAX_MESSAGE_BYTES {
+            let head = message.floor_char_boundary(MAX_MESSAGE_BYTES / 2);
+            let tail = message.ceil_char_boundary(message.len() - MAX_MESSAGE_BYTES / 2);
+            message = format!("{}…{}", &message[..head], &message[tail..]);
+        }
+        Self { status, code, message }
     }
 
     pub fn unavailable(cause: impl Display) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", cause)
     }
 
-    /// A fault of ours, which the operator must hear of as well as the client.
     pub fn internal(cause: impl Display) -> Self {
-        tracing::error!("a request failed: {cause}");
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", cause)
     }
 
@@ -45,6 +52,12 @@ impl From<Error> for ApiError {
         let code = match error {
             Error::Request(_) => "invalid_request",
             Error::ContextLength { .. } => "context_length_exceeded",
+            Error::Overloaded(_) | Error::Handover(_) => return Self::unavailable(error),
+            // Not a 5xx, which routers and SDKs would send again.
+            Error::Aborted => {
+                let status = StatusCode::from_u16(499).expect("it has three digits");
+                return Self::new(status, "request_aborted", error);
+            }
             _ => return Self::internal(error),
         };
         Self::new(StatusCode::BAD_REQUEST, code, error)
@@ -65,6 +78,8 @@ impl From<BytesRejection> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(self.body())).into_response()
+        // The extension is for the request's line in the log.
+        let (status, body) = (self.status, Json(self.body()));
+        (status, Extension(self), body).into_response()
     }
 }

@@ -8,11 +8,9 @@ use serde::de::DeserializeOwned;
 
 use super::error::ApiError;
 use super::generation::Generation;
-use super::{Body, Server, sse};
+use super::{Body, Server, prompts, sse};
 use crate::chat::{Fields, Model, unsupported};
 use crate::error::{Error, Result};
-
-const MAX_PROMPTS: usize = 4096;
 
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("input_embeds", "null"),
@@ -48,7 +46,10 @@ pub async fn route(State(server): State<Server>, body: Body) -> Result<Response,
 fn start(model: &Model, mut fields: Fields) -> Result<Started> {
     fields.refuse(UNSUPPORTED)?;
     let stream = fields.take("stream")? == Some(true);
-    let (prompts, batch) = prompts(model, &mut fields)?;
+    let ids = prompts::ids(&mut fields, "input_ids")?;
+    let Some((prompts, batch)) = ids.xor(prompts::texts(model, &mut fields, "text")?) else {
+        return Err(Error::Request("give a prompt in either `text` or `input_ids`".into()));
+    };
     let count = prompts.len();
     let params = per_prompt::<Fields>(&mut fields, "sampling_params", count)?;
     let logprobs = per_prompt::<bool>(&mut fields, "return_logprob", count)?;
@@ -64,30 +65,6 @@ fn start(model: &Model, mut fields: Fields) -> Result<Started> {
         Generation::start(model, prompt, params(i), logprobs(i).then(|| tops(i)))
     });
     Ok(Started { generations: generations.collect::<Result<_>>()?, batch, stream })
-}
-
-/// The prompts as ids, and whether they came as a list.
-fn prompts(model: &Model, fields: &mut Fields) -> Result<(Vec<Vec<u32>>, bool)> {
-    let text_list = fields.get_mut("text").is_some_and(|text| text.is_array());
-    let ids_list = fields.get_mut("input_ids").is_some_and(|ids| ids[0].is_array());
-    let texts: Vec<String> = fields.take_list("text")?;
-    let mut prompts: Vec<Vec<u32>> = match ids_list {
-        true => fields.take_list("input_ids")?,
-        false => fields.take("input_ids")?.into_iter().collect(),
-    };
-    if texts.is_empty() == prompts.is_empty() {
-        return Err(Error::Request("give a prompt in either `text` or `input_ids`".into()));
-    }
-    let count = texts.len() + prompts.len();
-    if count > MAX_PROMPTS {
-        return Err(Error::Request(format!(
-            "there are {count} prompts; the most is {MAX_PROMPTS}"
-        )));
-    }
-    for text in &texts {
-        prompts.push(model.tokenizer_for("`text`")?.encode(text, model.engine.limits().context)?);
-    }
-    Ok((prompts, text_list || ids_list))
 }
 
 /// Takes an option that is given once for all prompts, or as a list with an entry for each.

@@ -1,102 +1,170 @@
 //! The HTTP routes.
 
+mod access;
+mod body;
+mod calls;
 mod chat;
 mod error;
 mod generate;
 mod generation;
+mod health;
+mod info;
+mod metrics;
+mod prompts;
 mod sse;
 #[cfg(test)]
 mod tests;
+mod throughput;
 
 use std::sync::{Arc, OnceLock};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use axum::body::Bytes;
-use axum::extract::rejection::BytesRejection;
+use axum::Router;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{Method, StatusCode, Uri};
+use axum::middleware::from_fn_with_state;
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
-use axum::{Json, Router};
-use serde_json::{Value, json};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
 
-use crate::chat::{Fields, Model};
+use crate::chat::Model;
+use crate::engine::Options;
+use crate::error::Error;
+use body::{Body, MAX_BODY_BYTES, Readers};
+use calls::Calls;
 use error::ApiError;
+use throughput::Throughput;
 
-/// A million tokens take about 4 MB as English, 8 MB as ids, and 10 MB as escaped Chinese.
-const MAX_BODY_BYTES: usize = 32 << 20;
+/// How long the clients of requests that a shutdown cuts off have to read why.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+/// What a server knows before it has its model. It is not `Debug`, since it holds the key.
+#[derive(Default)]
+pub struct Settings {
+    pub model_path: String,
+    pub api_key: Option<String>,
+    pub options: Options,
+}
 
 /// A server that answers from its first moment, with 503 until it is given its model.
 #[derive(Clone, Default)]
 pub struct Server {
+    settings: Arc<Settings>,
     /// With the Unix time at which it became ready.
     model: Arc<OnceLock<(Model, u64)>>,
+    calls: Arc<Calls>,
+    readers: Readers,
+    throughput: Arc<Throughput>,
+    stop: Arc<Notify>,
 }
 
-type Body = Result<Bytes, BytesRejection>;
-
 impl Server {
-    pub fn set_model(&self, model: Model) {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        assert!(self.model.set((model, now.as_secs())).is_ok(), "a server has one model");
+    pub fn new(settings: Settings) -> Self {
+        Self { settings: Arc::new(settings), ..Self::default() }
     }
 
-    /// Serves until `stop` completes and the replies in progress have ended.
-    pub async fn run(self, listener: TcpListener, stop: impl Future<Output = ()> + Send + 'static) {
-        let router = Router::new()
-            .route("/health", get(health))
-            .route("/v1/models", get(models))
+    pub fn set_model(&self, model: Model) {
+        assert!(self.model.set((model, unix_time())).is_ok(), "a server has one model");
+    }
+
+    /// Serves until [`Server::drain`] stops it.
+    pub async fn run(self, listener: TcpListener) {
+        let guarded = Router::new()
             .route("/v1/chat/completions", post(chat::route))
             .route("/generate", post(generate::route))
+            .route("/tokenize", post(info::tokenize))
+            .route("/abort_request", post(calls::abort))
+            .route("/flush_cache", get(flush_cache).post(flush_cache))
+            .route("/v1/models", get(info::models))
+            .route("/server_info", get(info::server))
+            .route("/get_server_info", get(info::server))
+            .route("/model_info", get(info::model))
+            .route("/get_model_info", get(info::model))
+            .route_layer(from_fn_with_state(self.clone(), access::check));
+        let router = guarded
+            .route("/health", get(health::alive))
+            .route("/health_generate", get(health::stepping))
+            .route("/ready", get(health::ready))
+            .route("/metrics", get(metrics::route))
             .fallback(async |method, uri| no_route(StatusCode::NOT_FOUND, &method, &uri))
             .method_not_allowed_fallback(async |method, uri| {
                 no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri)
             })
+            .layer(from_fn_with_state(self.clone(), calls::track))
             .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-            .with_state(self);
-        // Nagle's algorithm would hold a token back until the one before it is acknowledged.
-        let listener = listener.tap_io(|connection| drop(connection.set_nodelay(true)));
-        let served = axum::serve(listener, router).with_graceful_shutdown(stop).await;
-        served.expect("axum retries a failed accept, and never returns an error");
+            .with_state(self.clone());
+        let stop = Arc::clone(&self.stop).notified_owned();
+        let serving = axum::serve(listener.tap_io(tune), router).with_graceful_shutdown(stop);
+        tokio::select! {
+            served = serving => served.expect("axum retries a failed accept, and never fails"),
+            () = self.throughput.report(&self) => {}
+        }
     }
 
-    fn ready(&self) -> Result<&(Model, u64), ApiError> {
-        let ready = self.model.get().ok_or(ApiError::unavailable("the model is still loading"))?;
-        ready.0.engine.health().map_err(ApiError::unavailable)?;
-        Ok(ready)
+    /// Refuses new work, and ends the task of [`Server::run`] once the requests in progress have
+    /// their replies. Those that outlast `deadline` get an error instead.
+    pub async fn drain(&self, mut running: JoinHandle<()>, deadline: impl Future<Output = ()>) {
+        let drained = async {
+            self.calls.drain().await;
+            self.stop.notify_one();
+            drop((&mut running).await);
+        };
+        tokio::select! {
+            () = drained => return,
+            () = deadline => {}
+        }
+        self.calls
+            .end_all(&Error::Overloaded("the server shut down before the reply's end".into()));
+        self.stop.notify_one();
+        drop(tokio::time::timeout(LAST_WORDS, running).await);
     }
 
-    /// Parses a body and starts its work on a thread that may block, as tokenising does.
-    async fn start<T: Send + 'static>(
-        self,
-        body: Body,
-        start: fn(&Model, Fields) -> Result<T, ApiError>,
-    ) -> Result<T, ApiError> {
-        let body = body?;
-        let work = move || start(&self.ready()?.0, Fields::parse(&body)?);
-        tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?
+    /// The model, dead or alive.
+    fn loaded(&self) -> Result<&Model, ApiError> {
+        let loaded = self.model.get().map(|(model, _)| model);
+        loaded.ok_or_else(|| ApiError::unavailable("the model is still loading"))
+    }
+
+    fn alive(&self) -> Result<&Model, ApiError> {
+        let model = self.loaded()?;
+        model.engine.health().map_err(ApiError::unavailable)?;
+        Ok(model)
+    }
+
+    /// The model, if it takes new work.
+    fn ready(&self) -> Result<&Model, ApiError> {
+        match self.calls.draining() {
+            true => Err(ApiError::unavailable("the server is draining before it shuts down")),
+            false => self.alive(),
+        }
     }
 }
 
-async fn health(State(server): State<Server>) -> Result<(), ApiError> {
-    server.ready().map(|_| ())
+fn tune(connection: &mut TcpStream) {
+    // Nagle's algorithm would hold a token back until the one before it is acknowledged.
+    drop(connection.set_nodelay(true));
+    // A client that has vanished, or stopped reading, must not keep its reply in memory for ever.
+    #[cfg(target_os = "linux")]
+    drop(socket2::SockRef::from(&*connection).set_tcp_user_timeout(Some(Duration::from_secs(300))));
 }
 
-async fn models(State(server): State<Server>) -> Result<Json<Value>, ApiError> {
-    let (model, created) = server.ready()?;
-    let entry = json!({
-        "id": model.name,
-        "object": "model",
-        "created": created,
-        "owned_by": "lockstream",
-        "max_model_len": model.engine.limits().context,
-    });
-    Ok(Json(json!({"object": "list", "data": [entry]})))
+async fn flush_cache(server: State<Server>) -> Result<&'static str, ApiError> {
+    let engine = &server.alive()?.engine;
+    tokio::task::block_in_place(|| engine.flush_cache())?;
+    Ok("Cache flushed.\n")
+}
+
+fn unix_time() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
 fn no_route(status: StatusCode, method: &Method, uri: &Uri) -> ApiError {
-    let routes = "GET /health, GET /v1/models, POST /v1/chat/completions and POST /generate";
-    let message = format!("there is no route {method} {}; this server has {routes}", uri.path());
+    let message = format!(
+        "there is no route {method} {}; for replies, POST to /v1/chat/completions, \
+         /v1/completions, /v1/messages, /v1/responses or /generate",
+        uri.path()
+    );
     ApiError::new(status, "route_not_found", message)
 }

@@ -26,7 +26,7 @@ impl Fixture {
         let (model, seen) = script::model(ids(output), then);
         let server = Server::default();
         server.set_model(model);
-        runtime.spawn(server.run(listener, std::future::pending()));
+        runtime.spawn(server.run(listener));
         Self { address, seen, _runtime: runtime }
     }
 

@@ -1,0 +1,212 @@
+//! One client's request as the engine sees it: its sequences, what they took, and their end.
+
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use futures::Stream;
+use prometheus_client::metrics::histogram::Histogram;
+use tokio::sync::mpsc;
+
+use crate::engine::{Engine, Event, Request, Shaper, Ticket};
+use crate::error::{Error, Result};
+
+/// In seconds, over all sequences. They are taken on the engine's side, so no reader adds to them.
+#[derive(Debug)]
+pub struct Latencies {
+    pub queue: Histogram,
+    pub first_token: Histogram,
+    pub inter_token: Histogram,
+}
+
+impl Latencies {
+    /// From a millisecond to 50 minutes.
+    pub fn histogram() -> Histogram {
+        let decade = |power| [10.0, 15.0, 20.0, 30.0, 50.0, 70.0].map(|m| m * 10f64.powi(power));
+        Histogram::new((0..7).flat_map(decade).map(|bound| bound / 1e4).take(40))
+    }
+}
+
+impl Default for Latencies {
+    fn default() -> Self {
+        let [queue, first_token, inter_token] = [(); 3].map(|()| Self::histogram());
+        Self { queue, first_token, inter_token }
+    }
+}
+
+/// Sums over a call's sequences.
+#[derive(Debug, Clone, Default)]
+pub struct Tally {
+    pub sequences: usize,
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub generated_tokens: usize,
+    /// Since the call arrived.
+    pub first_token: Option<Duration>,
+    pub failure: Option<Error>,
+}
+
+pub struct Call {
+    pub arrived: Instant,
+    latencies: Arc<Latencies>,
+    /// No ticket is made or dropped under this lock, which the engine's thread takes too.
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    id: String,
+    tally: Tally,
+    sequences: Vec<Sequence>,
+    /// Why the whole call was ended from outside.
+    ended: Option<Error>,
+}
+
+struct Sequence {
+    /// A name of its own, beside the call's.
+    name: Option<String>,
+    ticket: Option<Ticket>,
+}
+
+impl Call {
+    pub fn new(id: String, latencies: Arc<Latencies>) -> Arc<Self> {
+        let state = Mutex::new(State { id, ..State::default() });
+        Arc::new(Self { arrived: Instant::now(), latencies, state })
+    }
+
+    /// What the reply, the log and an abort know it by.
+    pub fn id(&self) -> String {
+        self.lock().id.clone()
+    }
+
+    pub fn set_id(&self, id: String) {
+        self.lock().id = id;
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.lock().tally.clone()
+    }
+
+    /// Cancels all its sequences, later ones too. Each then fails with `cause`.
+    pub fn end(&self, cause: Error) {
+        let mut state = self.lock();
+        state.ended.get_or_insert(cause);
+        let tickets: Vec<_> = state.sequences.iter_mut().map(|one| one.ticket.take()).collect();
+        drop(state);
+        drop(tickets);
+    }
+
+    /// Ends the call, or the sequences of it, that `id` names. Says whether there were any.
+    pub fn abort(&self, id: &str) -> bool {
+        if self.id() == id {
+            self.end(Error::Aborted);
+            return true;
+        }
+        let mut state = self.lock();
+        let named = state.sequences.iter_mut().filter(|one| one.name.as_deref() == Some(id));
+        let tickets: Vec<_> = named.filter_map(|one| one.ticket.take()).collect();
+        drop(state);
+        !tickets.is_empty()
+    }
+
+    pub(super) fn submit(
+        self: &Arc<Self>,
+        engine: &Engine,
+        request: Request,
+        shaper: Option<Box<dyn Shaper>>,
+    ) -> Result<Events> {
+        // The engine never waits for a reader. The reply's length bounds the queue.
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let (call, prompt_tokens, mut last_token) = (Arc::clone(self), request.prompt.len(), None);
+        let ticket = engine.submit_shaped(request, shaper, move |event| {
+            call.observe(&event, &mut last_token);
+            drop(sender.send(event));
+        })?;
+        let mut state = self.lock();
+        if let Some(cause) = state.ended.clone() {
+            drop(state);
+            return Err(cause);
+        }
+        state.tally.sequences += 1;
+        state.tally.prompt_tokens += prompt_tokens;
+        state.sequences.push(Sequence { name: None, ticket: Some(ticket) });
+        let index = state.sequences.len() - 1;
+        Ok(Events { receiver, ended: false, call: Arc::clone(self), index })
+    }
+
+    fn observe(&self, event: &Event, last_token: &mut Option<Instant>) {
+        let tally = &mut self.lock().tally;
+        match event {
+            Event::Prefilled(prefilled) => {
+                tally.cached_tokens += prefilled.cached_tokens;
+                self.latencies.queue.observe(prefilled.waited.as_secs_f64());
+            }
+            Event::Token(_) => {
+                let now = Instant::now();
+                let (histogram, since) = match last_token.replace(now) {
+                    Some(last) => (&self.latencies.inter_token, last),
+                    None => (&self.latencies.first_token, self.arrived),
+                };
+                histogram.observe((now - since).as_secs_f64());
+                tally.first_token.get_or_insert(now - self.arrived);
+                tally.generated_tokens += 1;
+            }
+            Event::Finished(_) | Event::Failed(_) => {}
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("nothing panics under a call's lock")
+    }
+}
+
+/// A sequence's events, of which the last is always [`Event::Finished`] or [`Event::Failed`].
+///
+/// Dropping it cancels the sequence.
+pub struct Events {
+    receiver: mpsc::UnboundedReceiver<Event>,
+    ended: bool,
+    call: Arc<Call>,
+    index: usize,
+}
+
+impl Events {
+    /// Lets an abort end this sequence alone.
+    pub fn set_name(&self, name: String) {
+        self.call.lock().sequences[self.index].name = Some(name);
+    }
+
+    /// Why the engine let go of the sequence without a last word.
+    fn cause_of_silence(&self) -> Error {
+        let state = self.call.lock();
+        match state.sequences[self.index].ticket {
+            Some(_) => Error::Engine("the engine stopped before the reply was complete".into()),
+            None => state.ended.clone().unwrap_or(Error::Aborted),
+        }
+    }
+}
+
+impl Stream for Events {
+    type Item = Event;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Event>> {
+        if self.ended {
+            return Poll::Ready(None);
+        }
+        let event = std::task::ready!(self.receiver.poll_recv(context));
+        let event = event.unwrap_or_else(|| Event::Failed(self.cause_of_silence()));
+        if let Event::Failed(error) = &event {
+            self.call.lock().tally.failure.get_or_insert_with(|| error.clone());
+        }
+        self.ended = event.is_final();
+        Poll::Ready(Some(event))
+    }
+}
+
+impl Drop for Events {
+    fn drop(&mut self) {
+        let ticket = self.call.lock().sequences[self.index].ticket.take();
+        drop(ticket);
+    }
+}

@@ -1,0 +1,126 @@
+//! The flags that matter only with many requests: the queue, the prefix cache and disaggregation.
+
+use std::time::Duration;
+
+use clap::ValueEnum;
+use clap::builder::RangedU64ValueParser;
+
+use crate::engine::{Backend, Disaggregation, HostTier, Mode, Options};
+
+const CACHE: &str = "Prefix cache";
+const SPLIT: &str = "Prefill/decode disaggregation";
+/// Far above any use, and far below the seconds that would overflow the clock.
+const MAX_AMOUNT: f64 = 1e9;
+
+#[derive(clap::Args)]
+pub struct Serving {
+    /// The most requests that wait for their turn; more get a 503
+    #[arg(long, default_value_t = Options::default().max_queued_requests, value_name = "COUNT")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    max_queued_requests: usize,
+    /// How long work may be pending without progress before the server counts as dead
+    #[arg(long, default_value_t = Options::default().watchdog_timeout.as_secs_f64())]
+    #[arg(value_parser = positive, value_name = "SECONDS")]
+    watchdog_timeout: f64,
+
+    /// Keep no prefixes of earlier prompts
+    #[arg(long, help_heading = CACHE)]
+    disable_radix_cache: bool,
+    /// Saved sliding windows, at which a cache hit can resume, for each page of the cache
+    #[arg(long, value_parser = positive, value_name = "RATIO", help_heading = CACHE)]
+    swa_full_tokens_ratio: Option<f64>,
+    /// Keep prefixes in host memory too
+    #[arg(long, conflicts_with = "disable_radix_cache", help_heading = CACHE)]
+    enable_hierarchical_cache: bool,
+    /// The size of the host's tier; above 0, it overrides --hicache-ratio
+    #[arg(long, value_parser = amount, value_name = "GB", help_heading = CACHE)]
+    hicache_size: Option<f64>,
+    /// The size of the host's tier as a multiple of the device's [default: 2]
+    #[arg(long, value_parser = positive, value_name = "RATIO", help_heading = CACHE)]
+    hicache_ratio: Option<f64>,
+
+    /// This process's part in a request; `local` runs a prefill and a decode worker side by side
+    #[arg(long, default_value = "null", value_name = "MODE", help_heading = SPLIT)]
+    disaggregation_mode: Role,
+    /// How a request's state travels between processes: `tcp` or `nixl`
+    #[arg(long, default_value = "tcp", value_parser = backend, value_name = "BACKEND")]
+    #[arg(help_heading = SPLIT)]
+    disaggregation_transfer_backend: Backend,
+    /// Where a prefill worker listens for decode workers, on the address of --host
+    #[arg(long, default_value_t = Disaggregation::default().bootstrap_port, value_name = "PORT")]
+    #[arg(help_heading = SPLIT)]
+    disaggregation_bootstrap_port: u16,
+    /// The addresses, networks and hosts that a decode worker may connect to [default: loopback]
+    #[arg(long, num_args = 1.., value_delimiter = ',', value_name = "PEER", help_heading = SPLIT)]
+    disaggregation_allowed_peers: Vec<String>,
+    /// How long a worker waits for the other half of a request
+    #[arg(long, default_value_t = Disaggregation::default().timeout.as_secs_f64())]
+    #[arg(value_parser = positive, value_name = "SECONDS", help_heading = SPLIT)]
+    disaggregation_timeout: f64,
+    /// The decode worker's card in `local` mode [default: the next one, or else the same]
+    #[arg(long, value_name = "INDEX", help_heading = SPLIT)]
+    disaggregation_decode_gpu_id: Option<usize>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Role {
+    Null,
+    Prefill,
+    Decode,
+    Local,
+}
+
+impl Serving {
+    /// Adds these flags to `options`. The bootstrap channel has the HTTP server's host and key.
+    pub fn options(&self, options: Options, host: &str, key: Option<&str>) -> Options {
+        if !self.enable_hierarchical_cache && self.hicache_size.or(self.hicache_ratio).is_some() {
+            tracing::warn!("without --enable-hierarchical-cache, there is no host tier to size");
+        }
+        let host_tier = match self.hicache_size {
+            Some(size) if size > 0.0 => HostTier::Gigabytes(size),
+            _ => HostTier::Ratio(self.hicache_ratio.unwrap_or(2.0)),
+        };
+        let disaggregation = Disaggregation {
+            mode: match self.disaggregation_mode {
+                Role::Null => Mode::Unified,
+                Role::Prefill => Mode::Prefill,
+                Role::Decode => Mode::Decode,
+                Role::Local => Mode::Local,
+            },
+            backend: self.disaggregation_transfer_backend,
+            host: host.into(),
+            bootstrap_port: self.disaggregation_bootstrap_port,
+            allowed_peers: self.disaggregation_allowed_peers.clone(),
+            key: key.map(String::from),
+            timeout: Duration::from_secs_f64(self.disaggregation_timeout),
+            decode_gpu_id: self.disaggregation_decode_gpu_id,
+        };
+        Options {
+            max_queued_requests: self.max_queued_requests,
+            watchdog_timeout: Duration::from_secs_f64(self.watchdog_timeout),
+            prefix_cache: !self.disable_radix_cache,
+            snapshot_ratio: self.swa_full_tokens_ratio,
+            host_tier: self.enable_hierarchical_cache.then_some(host_tier),
+            disaggregation,
+            ..options
+        }
+    }
+}
+
+fn backend(name: &str) -> Result<Backend, &'static str> {
+    match name {
+        "tcp" => Ok(Backend::Tcp),
+        "nixl" => Ok(Backend::Nixl),
+        _ => Err("it is not built in; give both workers `nixl` for RDMA, or `tcp`"),
+    }
+}
+
+pub fn amount(text: &str) -> Result<f64, String> {
+    let number = text.parse().ok().filter(|number| (0.0..=MAX_AMOUNT).contains(number));
+    number.ok_or(format!("it must be a number from 0 to {MAX_AMOUNT}"))
+}
+
+fn positive(text: &str) -> Result<f64, String> {
+    let number = amount(text).ok().filter(|&number| number > 0.0);
+    number.ok_or(format!("it must be a number above 0, and at most {MAX_AMOUNT}"))
+}

@@ -1,0 +1,94 @@
+//! From a request's body to the start of its work, off the threads that stream replies.
+
+use std::sync::Arc;
+use std::thread::available_parallelism;
+
+use axum::body::Bytes;
+use axum::extract::{FromRequest, Request};
+use tokio::sync::Semaphore;
+
+use super::Server;
+use super::error::ApiError;
+use crate::chat::{Call, Fields, Model};
+use crate::error::{Error, Result};
+
+/// A million tokens take about 4 MB as English, 8 MB as ids, and 10 MB as escaped Chinese.
+pub const MAX_BODY_BYTES: usize = 32 << 20;
+/// A smaller body is tokenised within some tens of milliseconds, and never waits for a larger.
+const LARGE_BODY_BYTES: usize = 64 << 10;
+const MAX_RID_BYTES: usize = 256;
+
+pub struct Body {
+    /// A failure to read it waits for the route, which knows the shape of its errors.
+    bytes: Result<Bytes, ApiError>,
+    call: Arc<Call>,
+}
+
+impl FromRequest<Server> for Body {
+    type Rejection = std::convert::Infallible;
+
+    async fn from_request(request: Request, server: &Server) -> Result<Self, Self::Rejection> {
+        let call = request.extensions().get().cloned().expect("every POST is tracked");
+        let bytes = Bytes::from_request(request, server).await.map_err(ApiError::from);
+        Ok(Self { bytes, call })
+    }
+}
+
+/// Turns at large bodies, which take seconds of a core and a hundred times their size in memory.
+/// Half the cores stay free for the engine and the streams.
+#[derive(Clone)]
+pub struct Readers(Arc<Semaphore>);
+
+impl Default for Readers {
+    fn default() -> Self {
+        let cores = available_parallelism().map_or(1, usize::from);
+        Self(Arc::new(Semaphore::new((cores / 2).clamp(1, 8))))
+    }
+}
+
+impl Server {
+    /// Parses a body and starts its work on a thread that may block, as tokenising does.
+    pub(super) async fn start<T: Send + 'static>(
+        self,
+        body: Body,
+        start: fn(&Model, Fields) -> Result<T, ApiError>,
+    ) -> Result<T, ApiError> {
+        let mut model = self.ready()?.clone();
+        model.call = Arc::clone(&body.call);
+        self.read(body, move |mut fields| {
+            // A list names the prompts of a batch, and is left to the route.
+            if fields.get_mut("rid").is_some_and(|rid| !rid.is_array())
+                && let Some(rid) = fields.take("rid")?
+            {
+                model.call.set_id(checked_rid(rid)?);
+            }
+            start(&model, fields)
+        })
+        .await
+    }
+
+    pub(super) async fn read<T: Send + 'static>(
+        &self,
+        body: Body,
+        work: impl FnOnce(Fields) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let bytes = body.bytes?;
+        let turn = match bytes.len() >= LARGE_BODY_BYTES {
+            true => Some(Arc::clone(&self.readers.0).acquire_owned().await),
+            false => None,
+        };
+        let work = move || {
+            let _turn = turn;
+            work(Fields::parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))?)
+        };
+        tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?
+    }
+}
+
+/// Each event of a stream repeats the id.
+pub fn checked_rid(rid: String) -> Result<String> {
+    match rid.len() {
+        1..=MAX_RID_BYTES => Ok(rid),
+        len => Err(Error::Request(format!("`rid` has {len} bytes, not 1 to {MAX_RID_BYTES}"))),
+    }
+}

@@ -1,0 +1,190 @@
+//! The requests in progress, from their arrival to the last byte of their replies.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+
+use axum::Json;
+use axum::body::HttpBody;
+use axum::extract::{Request, State};
+use axum::http::{Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::Response;
+use futures::{StreamExt, future, stream};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::histogram::Histogram;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use super::error::ApiError;
+use super::{Body, Server};
+use crate::chat::{Call, Latencies};
+use crate::error::Error;
+
+pub struct Calls {
+    /// By order of arrival.
+    open: watch::Sender<BTreeMap<u64, Arc<Call>>>,
+    arrivals: AtomicU64,
+    draining: AtomicBool,
+    pub latencies: Arc<Latencies>,
+    /// Of the requests that generated a whole reply.
+    pub durations: Histogram,
+    /// Of the requests that reached the engine: all, and those that ended early.
+    pub ended: Counter,
+    pub aborted: Counter,
+    pub failed: Counter,
+    /// Those that got an error instead of reaching it.
+    pub refused: Counter,
+}
+
+impl Default for Calls {
+    fn default() -> Self {
+        Self {
+            open: watch::Sender::default(),
+            arrivals: AtomicU64::default(),
+            draining: AtomicBool::default(),
+            latencies: Arc::default(),
+            durations: Latencies::histogram(),
+            ended: Counter::default(),
+            aborted: Counter::default(),
+            failed: Counter::default(),
+            refused: Counter::default(),
+        }
+    }
+}
+
+impl Calls {
+    pub fn draining(&self) -> bool {
+        self.draining.load(SeqCst)
+    }
+
+    /// Begins to drain, and waits for the requests that came before.
+    pub async fn drain(&self) {
+        self.draining.store(true, SeqCst);
+        let (late, mut open) = (self.arrivals.load(SeqCst), self.open.subscribe());
+        drop(open.wait_for(|open| open.range(..late).next().is_none()).await);
+    }
+
+    pub fn end_all(&self, cause: &Error) {
+        self.all().iter().for_each(|call| call.end(cause.clone()));
+    }
+
+    fn all(&self) -> Vec<Arc<Call>> {
+        self.open.borrow().values().cloned().collect()
+    }
+}
+
+/// Gives each POST a [`Call`], and follows it to its end.
+pub async fn track(State(server): State<Server>, mut request: Request, next: Next) -> Response {
+    if request.method() != Method::POST {
+        return next.run(request).await;
+    }
+    let mut entry = Entry::open(server.calls, request.uri().path());
+    request.extensions_mut().insert(Arc::clone(&entry.call));
+    let response = next.run(request).await;
+    let (status, error) = (response.status(), response.extensions().get::<ApiError>());
+    entry.error = error.map(|error| error.message.clone());
+    if response.body().size_hint().exact().is_some() {
+        entry.answered(status);
+        return response;
+    }
+    let end = stream::once(async move { entry.answered(status) });
+    let end = end.filter_map(|()| future::ready(None));
+    response.map(|body| axum::body::Body::from_stream(body.into_data_stream().chain(end)))
+}
+
+/// `POST /abort_request`. An id that is unknown or has ended is no error: it may just have.
+pub async fn abort(State(server): State<Server>, body: Body) -> Result<Json<Value>, ApiError> {
+    let calls = Arc::clone(&server.calls);
+    let work = move |mut fields: crate::chat::Fields| {
+        if fields.take("abort_all")? == Some(true) {
+            calls.end_all(&Error::Aborted);
+            return Ok(Json(json!({"found": true})));
+        }
+        let missing = || Error::Request("give a `rid`, or `abort_all: true`".into());
+        let rid: String = fields.take("rid")?.ok_or_else(missing)?;
+        let found = calls.all().iter().filter(|call| call.abort(&rid)).count() > 0;
+        Ok(Json(json!({"found": found})))
+    };
+    server.read(body, work).await
+}
+
+/// A request's place among the open ones. Dropping it counts the request and logs its one line.
+struct Entry {
+    calls: Arc<Calls>,
+    key: u64,
+    call: Arc<Call>,
+    path: String,
+    /// Set once the whole reply is with the connection.
+    status: Option<StatusCode>,
+    error: Option<String>,
+}
+
+impl Entry {
+    fn open(calls: Arc<Calls>, path: &str) -> Self {
+        let prefix = match path {
+            "/v1/chat/completions" => "chatcmpl-",
+            "/v1/completions" => "cmpl-",
+            "/v1/messages" => "msg_",
+            "/v1/responses" => "resp_",
+            _ => "",
+        };
+        let id = format!("{prefix}{:032x}", rand::random::<u128>());
+        let call = Call::new(id, Arc::clone(&calls.latencies));
+        let key = calls.arrivals.fetch_add(1, SeqCst);
+        calls.open.send_modify(|open| drop(open.insert(key, Arc::clone(&call))));
+        Self { calls, key, call, path: path.into(), status: None, error: None }
+    }
+
+    fn answered(mut self, status: StatusCode) {
+        self.status = Some(status);
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        let Self { calls, call, path, status, .. } = &*self;
+        // A body may still be being tokenised for a client that has left.
+        call.end(Error::Aborted);
+        let (tally, seconds) = (call.tally(), call.arrived.elapsed().as_secs_f64());
+        let error = self.error.clone().or(tally.failure.as_ref().map(Error::to_string));
+        let (outcome, counter) = match (status, &tally.failure, &error) {
+            (None, ..) => ("disconnected", Some(&calls.aborted)),
+            (_, Some(Error::Aborted), _) => ("aborted", Some(&calls.aborted)),
+            (Some(status), None, Some(_)) if status.as_u16() != 500 && !status.is_success() => {
+                ("refused", Some(&calls.refused))
+            }
+            (.., Some(_)) => ("failed", Some(&calls.failed)),
+            (.., None) => ("done", None),
+        };
+        counter.map(Counter::inc);
+        let generates = tally.sequences > 0 && outcome != "refused";
+        if generates {
+            calls.ended.inc();
+            if outcome == "done" {
+                calls.durations.observe(seconds);
+            }
+        }
+        macro_rules! log {
+            ($level:ident) => {
+                tracing::$level!(
+                    id = call.id(),
+                    status = status.map(|status| status.as_u16()),
+                    prompt_tokens = generates.then_some(tally.prompt_tokens),
+                    cached_tokens = generates.then_some(tally.cached_tokens),
+                    generated_tokens = generates.then_some(tally.generated_tokens),
+                    first_token_ms = tally.first_token.map(|time| time.as_millis()),
+                    total_ms = (seconds * 1e3) as u64,
+                    error,
+                    "POST {path} {outcome}"
+                )
+            };
+        }
+        if outcome == "failed" {
+            log!(error);
+        } else {
+            log!(info);
+        }
+        calls.open.send_modify(|open| drop(open.remove(&self.key)));
+    }
+}

@@ -1,0 +1,71 @@
+//! The probes of routers and orchestrators.
+
+use std::time::Duration;
+
+use axum::extract::State;
+use futures::channel::mpsc;
+use futures::{StreamExt, future};
+use tokio::time::{sleep, timeout};
+
+use super::Server;
+use super::error::ApiError;
+use crate::engine::{Engine, Event, Request};
+use crate::error::{Error, Result};
+
+const STEP_PATIENCE: Duration = Duration::from_secs(20);
+const STEP_POLL: Duration = Duration::from_millis(50);
+
+/// `GET /health`. It holds while draining, or an orchestrator would kill the replies in progress.
+pub async fn alive(State(server): State<Server>) -> Result<(), ApiError> {
+    server.alive().map(drop)
+}
+
+/// `GET /ready`.
+pub async fn ready(State(server): State<Server>) -> Result<(), ApiError> {
+    server.ready().map(drop)
+}
+
+/// `GET /health_generate`: sends a request, and waits for its token or for anybody's step.
+pub async fn stepping(State(server): State<Server>) -> Result<(), ApiError> {
+    let engine = &server.ready()?.engine;
+    let either = async {
+        tokio::select! {
+            biased;
+            stepped = next_step(engine) => stepped,
+            answered = probe(engine) => answered,
+        }
+    };
+    match timeout(STEP_PATIENCE, either).await {
+        Ok(outcome) => outcome.map_err(ApiError::unavailable),
+        Err(_) => Err(ApiError::unavailable(format!("no step has ended for {STEP_PATIENCE:?}"))),
+    }
+}
+
+async fn next_step(engine: &Engine) -> Result<()> {
+    let steps = || engine.stats().iter().map(|worker| worker.totals.steps).sum::<u64>();
+    let before = steps();
+    while steps() == before {
+        sleep(STEP_POLL).await;
+        engine.health()?;
+    }
+    Ok(())
+}
+
+async fn probe(engine: &Engine) -> Result<()> {
+    let (sender, mut events) = mpsc::unbounded();
+    let request = Request { prompt: vec![0], max_new_tokens: Some(1), ..Request::default() };
+    let answer = async {
+        let _ticket = engine.submit(request, move |event| drop(sender.unbounded_send(event)))?;
+        while let Some(event) = events.next().await {
+            if let Event::Failed(error) = event {
+                return Err(error);
+            }
+        }
+        Ok(())
+    };
+    match answer.await {
+        // A full queue is no illness, as long as it moves.
+        Err(Error::Overloaded(_)) => future::pending().await,
+        outcome => outcome,
+    }
+}

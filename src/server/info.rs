@@ -1,0 +1,99 @@
+//! The routes that describe the server and its model.
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+use super::error::ApiError;
+use super::prompts::{self, MAX_SEQUENCES};
+use super::{Body, Server};
+use crate::chat::{Fields, Model};
+use crate::engine::{Backend, Mode};
+use crate::error::Error;
+use crate::format::PAGE_TOKENS;
+
+type Answer = Result<Json<Value>, ApiError>;
+
+pub async fn models(State(server): State<Server>) -> Answer {
+    let model = server.alive()?;
+    let entry = json!({
+        "id": model.name,
+        "object": "model",
+        "created": server.model.get().map(|(_, created)| created),
+        "owned_by": "lockstream",
+        "max_model_len": model.engine.limits().context,
+    });
+    Ok(Json(json!({"object": "list", "data": [entry]})))
+}
+
+pub async fn model(State(server): State<Server>) -> Answer {
+    let (model, path) = (server.alive()?, &server.settings.model_path);
+    Ok(Json(json!({
+        "model_path": path,
+        "tokenizer_path": model.tokenizer.as_ref().map(|_| path),
+        "served_model_name": model.name,
+        "is_generation": true,
+        "model_type": "deepseek_v4",
+        "architectures": ["DeepseekV4ForCausalLM"],
+    })))
+}
+
+/// Names each field, so that no secret among the options can slip in.
+pub async fn server(State(server): State<Server>) -> Answer {
+    let (model, options) = (server.alive()?, &server.settings.options);
+    let (limits, split) = (model.engine.limits(), &options.disaggregation);
+    let backend = match split.backend {
+        Backend::Tcp => "tcp",
+        Backend::Nixl => "nixl",
+    };
+    let mode = if split.mode == Mode::Unified { "null" } else { engine_type(split.mode) };
+    Ok(Json(json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "model_path": server.settings.model_path,
+        "served_model_name": model.name,
+        "tp_size": 1,
+        "dp_size": 1,
+        "context_length": limits.context,
+        "max_running_requests": limits.slots,
+        "max_queued_requests": options.max_queued_requests,
+        "max_total_num_tokens": limits.pages * PAGE_TOKENS,
+        "chunked_prefill_size": limits.prefill_tokens,
+        "page_size": PAGE_TOKENS,
+        "dtype": if options.float32 { "float32" } else { "bfloat16" },
+        "index_k_dtype": if options.fp8_index_keys { "fp8" } else { "bf16" },
+        "disable_cuda_graph": !options.cuda_graph,
+        "disable_radix_cache": !options.prefix_cache,
+        "enable_hierarchical_cache": options.host_tier.is_some(),
+        "disaggregation_mode": mode,
+        "disaggregation_transfer_backend": backend,
+        "disaggregation_bootstrap_port": split.bootstrap_port,
+        "default_chat_template_kwargs": {"thinking": model.defaults.thinks().unwrap_or(false)},
+    })))
+}
+
+pub fn engine_type(mode: Mode) -> &'static str {
+    match mode {
+        Mode::Unified => "unified",
+        Mode::Prefill => "prefill",
+        Mode::Decode => "decode",
+        Mode::Local => "local",
+    }
+}
+
+pub async fn tokenize(State(server): State<Server>, body: Body) -> Result<Response, ApiError> {
+    fn answer(model: &Model, mut fields: Fields) -> Result<Response, ApiError> {
+        let limit = model.engine.limits().context;
+        let Some((lists, batch)) = prompts::texts(model, &mut fields, "prompt")? else {
+            let wanted = format!("give `prompt`, a string or a list of up to {MAX_SEQUENCES}");
+            return Err(Error::Request(wanted).into());
+        };
+        let counts: Vec<_> = lists.iter().map(Vec::len).collect();
+        let reply = match batch {
+            true => json!({"tokens": lists, "count": counts, "max_model_len": limit}),
+            false => json!({"tokens": lists[0], "count": counts[0], "max_model_len": limit}),
+        };
+        Ok(Json(reply).into_response())
+    }
+    server.start(body, answer).await
+}

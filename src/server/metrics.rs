@@ -1,0 +1,209 @@
+//! `GET /metrics`, with SGLang's names where SGLang has the figure.
+
+use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
+
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{
+    DescriptorEncoder, EncodeMetric, MetricEncoder, NoLabelSet, prometheus_text,
+};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::ConstCounter;
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::registry::Registry;
+
+use super::error::ApiError;
+use super::{Server, info};
+use crate::chat::Model;
+use crate::engine::{Queue, Stats, Totals, Usage};
+use crate::format::PAGE_TOKENS;
+
+/// Each row is a name, its help, and how to read it.
+type Table<From, To> = &'static [(&'static str, &'static str, fn(&From) -> To)];
+
+#[rustfmt::skip]
+const LEVELS: Table<Stats, usize> = &[
+    ("num_running_reqs", "Sequences being computed", |s| s.running.requests),
+    ("num_queue_reqs", "Sequences that wait to run", |s| s.waiting.requests + s.preempted.requests),
+    ("num_retracted_reqs", "Pre-empted sequences", |s| s.preempted.requests),
+    ("num_prefill_bootstrap_queue_reqs", "Sequences that wait for their decode worker", |s| s.pairing.requests),
+    ("num_prefill_inflight_queue_reqs", "Prompts computed and not yet pulled", |s| only(s, "prefill", s.transferring)),
+    ("num_decode_prealloc_queue_reqs", "Sequences that wait for pages to pull into", |s| only(s, "decode", s.waiting)),
+    ("num_decode_transfer_queue_reqs", "Sequences being pulled", |s| only(s, "decode", s.transferring)),
+    ("num_decode_deferred_kv_release_reqs", "Ended hand-overs that still hold pages", |s| s.deferred_releases),
+    ("max_total_num_tokens", "The size of the device's cache", |s| s.pages.size() * PAGE_TOKENS),
+    ("kv_used_tokens", "Cache that sequences or copies hold", |s| s.pages.used * PAGE_TOKENS),
+    ("kv_evictable_tokens", "Cache that only prefixes hold", |s| s.pages.evictable * PAGE_TOKENS),
+    ("kv_available_tokens", "Free cache", |s| s.pages.free * PAGE_TOKENS),
+    ("hicache_host_used_tokens", "Prefixes in the host tier", |s| held(s.host_pages) * PAGE_TOKENS),
+    ("hicache_host_total_tokens", "The size of the host tier", |s| s.host_pages.size() * PAGE_TOKENS),
+    ("swap_used_tokens", "Host memory that holds, or is promised to, pre-empted sequences", |s| held(s.swap_pages) * PAGE_TOKENS),
+    ("swap_total_tokens", "Host memory reserved for pre-empted sequences", |s| s.swap_pages.size() * PAGE_TOKENS),
+    ("snapshots_used", "Saved windows on the device", |s| held(s.snapshots)),
+    ("snapshots_capacity", "Room for saved windows on the device", |s| s.snapshots.size()),
+    ("hicache_host_snapshots_used", "Saved windows in the host tier", |s| held(s.host_snapshots)),
+    ("hicache_host_snapshots_capacity", "Room for saved windows in the host tier", |s| s.host_snapshots.size()),
+];
+
+#[rustfmt::skip]
+const MEASURES: Table<Stats, f64> = &[
+    ("token_usage", "The share of the cache that sequences or copies hold", |s| share(s.pages)),
+    ("swa_token_usage", "The share of the sliding windows that sequences hold", |s| share(s.slots)),
+    ("cache_hit_rate", "The share of prompt tokens that were cached, since the start", |s| s.totals.cached_tokens as f64 / s.totals.prompt_tokens.max(1) as f64),
+    ("seconds_since_last_step", "It also grows while there is no work", |s| s.since_last_step.as_secs_f64()),
+];
+
+/// The encoder adds `_total`.
+#[rustfmt::skip]
+const COUNTS: Table<Totals, u64> = &[
+    ("steps", "Forward passes", |t| t.steps),
+    ("prompt_tokens", "Prompt tokens, cached ones included", |t| t.prompt_tokens),
+    ("cached_tokens", "Prompt tokens that came from a cache", |t| t.cached_tokens),
+    ("generation_tokens", "Generated tokens", |t| t.generated_tokens),
+    ("evicted_tokens", "Cached tokens that lost their place on the device", |t| t.evicted_tokens),
+    ("load_back_tokens", "Tokens that came back from the host tier", |t| t.loaded_tokens),
+    ("num_retracted_requests", "Pre-emptions", |t| t.preemptions),
+    ("non_finite_logits", "Sequences that failed on logits that were not finite", |t| t.non_finite_logits),
+    ("masked_first_choices", "Draws at which a constraint ruled out the model's first choice", |t| t.masked_first_choices),
+    ("num_bootstrap_failed_reqs", "Hand-overs that failed before the workers agreed on them", |t| t.failed_pairings),
+    ("num_transfer_failed_reqs", "Hand-overs that failed after the workers agreed on them", |t| t.failed_transfers),
+    ("kv_checksum_mismatches", "Hand-overs whose state arrived damaged", |t| t.checksum_mismatches),
+];
+
+fn only(stats: &Stats, role: &str, queue: Queue) -> usize {
+    if stats.role == role { queue.requests } else { 0 }
+}
+
+fn held(usage: Usage) -> usize {
+    usage.used + usage.evictable
+}
+
+pub fn share(usage: Usage) -> f64 {
+    usage.used as f64 / usage.size().max(1) as f64
+}
+
+/// It answers for a dead engine too, whose last figures are the ones that an operator wants.
+pub async fn route(State(server): State<Server>) -> Result<impl IntoResponse, ApiError> {
+    let model = server.loaded()?.clone();
+    let mut registry =
+        Registry::with_labels([("model_name".into(), model.name.clone().into())].into_iter());
+    registry.register_collector(Box::new(Scrape { server, model }));
+    let mut text = String::new();
+    prometheus_text::encode(&mut text, &registry).map_err(ApiError::internal)?;
+    Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text))
+}
+
+struct Scrape {
+    server: Server,
+    model: Model,
+}
+
+impl fmt::Debug for Scrape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Scrape")
+    }
+}
+
+impl Collector for Scrape {
+    fn encode(&self, mut out: DescriptorEncoder) -> fmt::Result {
+        self.workers(&mut out)?;
+        self.requests(&mut out)
+    }
+}
+
+impl Scrape {
+    /// A series for each worker, so two in `local` mode.
+    fn workers(&self, out: &mut DescriptorEncoder) -> fmt::Result {
+        let workers = self.model.engine.stats();
+        let each = || workers.iter().map(|worker| ([("engine_type", worker.role)], worker));
+        for (name, help, read) in LEVELS {
+            family(out, name, help, each().map(|(at, w)| (at, ConstGauge::new(read(w)))))?;
+        }
+        for (name, help, read) in MEASURES {
+            family(out, name, help, each().map(|(at, w)| (at, ConstGauge::new(read(w)))))?;
+        }
+        for (name, help, read) in COUNTS {
+            family(
+                out,
+                name,
+                help,
+                each().map(|(at, w)| (at, ConstCounter::new(read(&w.totals)))),
+            )?;
+        }
+        let rates = each().map(|(at, w)| (at, ConstGauge::new(self.server.throughput.of(w.role))));
+        family(out, "gen_throughput", "Generated tokens a second, lately", rates)?;
+        let times = each().map(|(at, worker)| (at, Handovers(worker.totals)));
+        family(out, "kv_transfer_latency_ms", "From a prompt's end to its hand-over's", times)?;
+        let ages = each().flat_map(|([role], worker)| {
+            [
+                ("waiting", worker.waiting),
+                ("pairing", worker.pairing),
+                ("running", worker.running),
+                ("preempted", worker.preempted),
+                ("transferring", worker.transferring),
+            ]
+            .map(|(name, queue)| {
+                ([role, ("queue", name)], ConstGauge::new(queue.oldest.as_secs_f64()))
+            })
+        });
+        family(out, "oldest_request_age_seconds", "The age of each queue's oldest sequence", ages)
+    }
+
+    /// One series for the process.
+    #[rustfmt::skip]
+    fn requests(&self, out: &mut DescriptorEncoder) -> fmt::Result {
+        let (calls, markup) = (&self.server.calls, &self.model.tool_calls);
+        let latencies = &calls.latencies;
+        let at = [("engine_type", info::engine_type(self.server.settings.options.disaggregation.mode))];
+        for (name, help, histogram) in [
+            ("queue_time_seconds", "From submission to admission", &latencies.queue),
+            ("time_to_first_token_seconds", "From arrival to a first token", &latencies.first_token),
+            ("inter_token_latency_seconds", "From a token to the next", &latencies.inter_token),
+            ("e2e_request_latency_seconds", "From arrival to a whole reply", &calls.durations),
+        ] {
+            family(out, name, help, [(at, histogram.clone())])?;
+        }
+        for (name, help, count) in [
+            ("num_requests", "Requests that reached the engine and have ended", calls.ended.get()),
+            ("num_aborted_requests", "Requests that were aborted or whose client left", calls.aborted.get()),
+            ("num_failed_requests", "Requests that failed on the way", calls.failed.get()),
+            ("num_refused_requests", "Requests that were invalid or found no room", calls.refused.get()),
+            ("malformed_tool_calls", "Replies with a call that was not good", markup.malformed.load(Relaxed)),
+            ("repaired_tool_calls", "Replies with good calls in a damaged wrapper", markup.repaired.load(Relaxed)),
+            ("stray_markers", "Replies with a marker left out of the text", markup.stray_markers.load(Relaxed)),
+        ] {
+            family(out, name, help, [(at, ConstCounter::new(count))])?;
+        }
+        Ok(())
+    }
+}
+
+/// The registry's own prefix would end in `_`, not in a colon.
+fn family<const N: usize>(
+    out: &mut DescriptorEncoder,
+    name: &str,
+    help: &str,
+    series: impl IntoIterator<Item = ([(&'static str, &'static str); N], impl EncodeMetric)>,
+) -> fmt::Result {
+    let (name, mut series) = (format!("lockstream:{name}"), series.into_iter().peekable());
+    let Some(kind) = series.peek().map(|(_, metric)| metric.metric_type()) else { return Ok(()) };
+    let mut out = out.encode_descriptor(&name, help, None, kind)?;
+    series.try_for_each(|(labels, metric)| metric.encode(out.encode_family(&labels)?))
+}
+
+/// The engine keeps a sum and a count, which make a histogram of one bucket.
+struct Handovers(Totals);
+
+impl EncodeMetric for Handovers {
+    fn encode(&self, mut out: MetricEncoder) -> fmt::Result {
+        let (sum, count) = (self.0.handover_time.as_secs_f64() * 1e3, self.0.handovers);
+        out.encode_histogram::<NoLabelSet>(sum, count, &[(f64::MAX, count)], None)
+    }
+
+    fn metric_type(&self) -> MetricType {
+        MetricType::Histogram
+    }
+}
