@@ -13,8 +13,12 @@ pub struct Fields(Map<String, Value>);
 
 impl Fields {
     pub fn parse(body: &[u8]) -> Result<Self> {
-        serde_json::from_slice(body)
-            .map_err(|error| Error::Request(format!("the body is not a JSON object: {error}")))
+        serde_json::from_slice(body).map_err(|error| {
+            let problem = error.to_string();
+            let problem =
+                problem.replace("recursion limit exceeded", "nested over 127 levels deep");
+            Error::Request(format!("the body is not a JSON object: {problem}"))
+        })
     }
 
     pub fn get_mut(&mut self, name: &str) -> Option<&mut Value> {

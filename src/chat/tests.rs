@@ -1,10 +1,8 @@
-use std::sync::Arc;
-
 use futures::executor::block_on;
 use serde_json::{Value, json};
 
 use super::script::{self, EOS_ID, TEXTLESS_ID, Then, ids};
-use super::{Model, Reply, Transcript};
+use super::{Model, Reply};
 use crate::engine::Sampling;
 use crate::error::{Error, Result};
 
@@ -185,34 +183,4 @@ fn only_a_call_with_whole_json_arguments_is_reported_as_good() {
     assert_eq!(reply(&["3"]).unwrap()["choices"][0]["finish_reason"], "length");
     let error = reply(&["three", END_OF_CALL]).unwrap_err().to_string();
     assert!(error.contains("`count` with arguments that are not JSON"), "{error}");
-}
-
-/// The text after each token, and the stop string that ended it.
-fn transcribe(text: &str, stops: &[&str]) -> (Vec<String>, Option<String>) {
-    let stops = stops.iter().map(|stop| stop.to_string()).collect();
-    let mut transcript = Transcript::new(Arc::new(script::demo_tokenizer()), true, stops);
-    let mut states = Vec::new();
-    for id in ids(text) {
-        let matched = transcript.push(id).unwrap();
-        states.push(transcript.text().to_owned());
-        if matched.is_some() {
-            return (states, matched);
-        }
-    }
-    transcript.finish().unwrap();
-    states.push(transcript.text().to_owned());
-    (states, None)
-}
-
-#[test]
-fn a_transcript_never_shows_part_of_a_character() {
-    assert_eq!(transcribe("1✓2", &[]).0, ["1", "1", "1", "1✓", "1✓2", "1✓2"]);
-}
-
-#[test]
-fn a_transcript_holds_back_what_may_become_a_stop_string() {
-    let (states, matched) = transcribe("0121234", &["9", "123"]);
-    assert_eq!(states, ["0", "0", "0", "012", "012", "012"]);
-    assert_eq!(matched.as_deref(), Some("123"));
-    assert_eq!(transcribe("012", &["123"]).0, ["0", "0", "0", "012"]);
 }

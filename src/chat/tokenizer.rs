@@ -7,6 +7,7 @@ use crate::error::{Error, Result};
 
 pub const BOS: &str = "<｜begin▁of▁sentence｜>";
 pub const EOS: &str = "<｜end▁of▁sentence｜>";
+const SLICE_BYTES: usize = 32 << 10;
 
 pub struct Tokenizer {
     full: tokenizers::Tokenizer,
@@ -21,6 +22,7 @@ impl Tokenizer {
         let invalid = |error| Error::Checkpoint(format!("tokenizer.json: {error}"));
         // In parallel, a long prompt would occupy the thread pool that the CPU device computes on.
         tokenizers::parallelism::set_parallelism(false);
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
         let mut full = tokenizers::Tokenizer::from_bytes(json).map_err(invalid)?;
         // A file saved after fine-tuning may carry these, and they would alter prompts silently.
         full.with_padding(None).with_truncation(None).map_err(invalid)?;
@@ -55,12 +57,29 @@ impl Tokenizer {
             .map_err(|error| Error::Engine(format!("cannot decode the reply: {error}")))
     }
 
-    /// Encoding takes hundreds of bytes a token, so text that cannot fit is refused unread.
+    /// Encoding takes hundreds of bytes a token, so text that is far too long is refused first.
+    ///
+    /// It is counted slice by slice for as long as its tokens so far say that it will not fit.
+    /// Text that fits costs a slice, and the rest no more than a full context.
     fn check_size(&self, text: &str, context: usize) -> Result<()> {
-        match text.len().div_ceil(self.longest_token) {
-            fewest if fewest <= context => Ok(()),
-            fewest => Err(Error::ContextLength { limit: context, prompt: fewest, output: 1 }),
+        let too_long = |prompt| Err(Error::ContextLength { limit: context, prompt, output: 1 });
+        if text.len() / self.longest_token > context {
+            return too_long(text.len() / self.longest_token);
         }
+        let (mut read, mut tokens) = (0, 0);
+        while text.len() - read > SLICE_BYTES && tokens + text.len() - read > context {
+            let end = text.floor_char_boundary(read + SLICE_BYTES);
+            let slice = self.full.encode_fast(&text[read..end], false).map_err(cannot_encode)?;
+            // A cut may have split the longest token into its bytes.
+            (read, tokens) = (end, tokens + slice.len().saturating_sub(self.longest_token));
+            if tokens > context {
+                return too_long(tokens + (text.len() - read) / self.longest_token);
+            }
+            if tokens as f64 / read as f64 * text.len() as f64 <= context as f64 {
+                break;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -95,8 +95,10 @@ pub async fn run(args: Args) -> Outcome {
     tracing::info!("ready after {:.1?}: serving `{name}` on http://{address}", began.elapsed());
 
     any(&mut signals).await;
-    tracing::info!("draining: requests in progress have {patience:?} to end");
-    let deadline = async { drop(tokio::time::timeout(patience, any(&mut signals)).await) };
+    let deadline = async {
+        tracing::info!("draining: requests in progress have {patience:?} to end");
+        drop(tokio::time::timeout(patience, any(&mut signals)).await);
+    };
     server.drain(running, deadline).await;
     // Dropping the engine would wait for its step, and a stuck one must not keep the process alive.
     std::mem::forget(server);

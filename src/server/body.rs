@@ -5,6 +5,7 @@ use std::thread::available_parallelism;
 
 use axum::body::Bytes;
 use axum::extract::{FromRequest, Request};
+use axum::http::StatusCode;
 use tokio::sync::Semaphore;
 
 use super::Server;
@@ -82,6 +83,18 @@ impl Server {
             work(Fields::parse(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))?)
         };
         tokio::task::spawn_blocking(work).await.map_err(ApiError::internal)?
+    }
+}
+
+/// OpenAI's clients insist on a name, and SGLang's users give them "default".
+pub fn check_model(model: &Model, fields: &mut Fields) -> Result<(), ApiError> {
+    match fields.take::<String>("model")? {
+        Some(name) if ![model.name.as_str(), "default", ""].contains(&name.as_str()) => {
+            let message =
+                format!("there is no model `{name}`; ask for `{}` or `default`", model.name);
+            Err(ApiError::new(StatusCode::NOT_FOUND, "model_not_found", message))
+        }
+        _ => Ok(()),
     }
 }
 

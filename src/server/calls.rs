@@ -69,7 +69,7 @@ impl Calls {
         self.all().iter().for_each(|call| call.end(cause.clone()));
     }
 
-    fn all(&self) -> Vec<Arc<Call>> {
+    pub fn all(&self) -> Vec<Arc<Call>> {
         self.open.borrow().values().cloned().collect()
     }
 }

@@ -5,12 +5,18 @@ use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, future, stream};
 use serde::de::DeserializeOwned;
+use tokio::task::block_in_place;
 
+use super::body::checked_rid;
+use super::continuation::Params;
 use super::error::ApiError;
-use super::generation::Generation;
+use super::generation::{Generation, Logprobs};
 use super::{Body, Server, prompts, sse};
-use crate::chat::{Fields, Model, unsupported};
+use crate::chat::{Fields, Model, Routing};
+use crate::engine::Request;
 use crate::error::{Error, Result};
+
+const DEFAULT_MAX_NEW_TOKENS: usize = 128;
 
 const UNSUPPORTED: &[(&str, &str)] = &[
     ("input_embeds", "null"),
@@ -26,7 +32,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
 
 struct Started {
     generations: Vec<Generation>,
-    /// A list of prompts gets a list of replies, even if it has one entry.
+    /// A list of prompts gets a list of replies, even if it has one entry. So does `n` above 1.
     batch: bool,
     stream: bool,
 }
@@ -40,7 +46,10 @@ pub async fn route(State(server): State<Server>, body: Body) -> Result<Response,
         return Ok(sse::respond(stream::select_all(each)));
     }
     let replies = future::try_join_all(generations.into_iter().map(Generation::whole)).await?;
-    Ok(if batch { Json(&replies).into_response() } else { Json(&replies[0]).into_response() })
+    Ok(block_in_place(move || match batch {
+        true => Json(&replies).into_response(),
+        false => Json(&replies[0]).into_response(),
+    }))
 }
 
 fn start(model: &Model, mut fields: Fields) -> Result<Started> {
@@ -51,36 +60,64 @@ fn start(model: &Model, mut fields: Fields) -> Result<Started> {
         return Err(Error::Request("give a prompt in either `text` or `input_ids`".into()));
     };
     let count = prompts.len();
-    let params = per_prompt::<Fields>(&mut fields, "sampling_params", count)?;
-    let logprobs = per_prompt::<bool>(&mut fields, "return_logprob", count)?;
-    let tops = per_prompt::<u32>(&mut fields, "top_logprobs_num", count)?;
+    let mut routing = Routing::take(&mut fields, count)?;
+    let scored = per_prompt::<Option<bool>>(&mut fields, "return_logprob", count)?;
+    let tops = per_prompt::<Option<u32>>(&mut fields, "top_logprobs_num", count)?;
     let starts = per_prompt::<Option<i64>>(&mut fields, "logprob_start_len", count)?;
+    let rids = per_prompt::<Option<String>>(&mut fields, "rid", count)?;
+    let read = |mut fields: Fields| {
+        let most = fields.take("max_new_tokens")?.unwrap_or(DEFAULT_MAX_NEW_TOKENS);
+        Ok((Params::take(&mut fields, model)?, most))
+    };
+    let params = per_prompt::<Fields>(&mut fields, "sampling_params", count)?;
+    let mut params: Vec<_> = params.into_iter().map(read).collect::<Result<_>>()?;
+    let n = params.iter().map(|(params, _)| params.decoding.n).fold(1, usize::max);
+    prompts::check_count(count, n)?;
+    let batch = batch || n > 1;
 
     // If one prompt is refused, dropping the earlier ones cancels them.
-    let generations = prompts.into_iter().enumerate().map(|(i, prompt)| {
-        let in_prompt = starts(i).is_some_and(|start| (0..prompt.len() as i64).contains(&start));
-        if logprobs(i) && in_prompt {
-            return Err(unsupported("`logprob_start_len` inside the prompt"));
+    let mut generations = Vec::new();
+    for (i, prompt) in prompts.into_iter().enumerate() {
+        let len = prompt.len();
+        let start = match starts[i % starts.len()] {
+            None | Some(-1) => len,
+            Some(start) => usize::try_from(start).map_err(|_| {
+                Error::Request(format!("`logprob_start_len` is {start}; use -1 to score no prompt"))
+            })?,
+        };
+        let logprobs = (scored[i % scored.len()] == Some(true)).then(|| Logprobs {
+            top: tops[i % tops.len()].unwrap_or(0),
+            first_id: prompt.get(start).copied(),
+        });
+        let score_from = logprobs.map(|_| start + 1).filter(|&from| from < len);
+        let at = i % params.len();
+        let (params, most) = &mut params[at];
+        params.decoding.sampling.top_logprobs = logprobs.map_or(0, |logprobs| logprobs.top);
+        let rid = rids[i % rids.len()].clone().map(checked_rid).transpose()?;
+        let request =
+            Request { prompt, max_new_tokens: Some(*most), score_from, ..Request::default() };
+        for continuation in params.submit(model, &mut routing, i, request)? {
+            let id = match (&rid, batch) {
+                (Some(rid), _) => rid.clone(),
+                (None, true) => format!("{}_{}", model.call.id(), generations.len()),
+                (None, false) => model.call.id(),
+            };
+            generations.push(Generation::new(continuation, id, len, logprobs));
         }
-        Generation::start(model, prompt, params(i), logprobs(i).then(|| tops(i)))
-    });
-    Ok(Started { generations: generations.collect::<Result<_>>()?, batch, stream })
+    }
+    Ok(Started { generations, batch, stream })
 }
 
-/// Takes an option that is given once for all prompts, or as a list with an entry for each.
-fn per_prompt<T>(
-    fields: &mut Fields,
-    name: &str,
-    count: usize,
-) -> Result<impl Fn(usize) -> T + use<T>>
+/// Takes an option that is given once for all prompts, or as a list with an entry for each. The
+/// result has one entry or `count`.
+fn per_prompt<T>(fields: &mut Fields, name: &str, count: usize) -> Result<Vec<T>>
 where
-    T: DeserializeOwned + Default + Clone,
+    T: DeserializeOwned + Default,
 {
     let values: Vec<T> = fields.take_list(name)?;
     match values.len() {
-        len if len <= 1 || len == count => {
-            Ok(move |i| values.get(i).or(values.first()).cloned().unwrap_or_default())
-        }
+        0 => Ok(vec![T::default()]),
+        len if len == 1 || len == count => Ok(values),
         len => Err(Error::Request(format!("`{name}` has {len} entries for {count} prompts"))),
     }
 }

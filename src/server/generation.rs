@@ -1,29 +1,31 @@
-//! One prompt's reply on `/generate`, in SGLang's shape.
-
-use std::sync::Arc;
+//! One reply on `/generate`, in SGLang's shape.
 
 use axum::response::sse::Event as SseEvent;
-use futures::stream::{self, ReadyChunks};
-use futures::{Stream, StreamExt};
+use futures::{Stream, stream};
 use serde::Serialize;
 use serde_json::{Value, json};
+use tokio::task::block_in_place;
 
+use super::continuation::{Continuation, End};
 use super::sse;
-use crate::chat::{Decoding, Events, Fields, Model, Routing, Tokenizer, Transcript};
-use crate::engine::{Event, Finish, Request, Token};
-use crate::error::Result;
+use crate::engine::Token;
+use crate::error::{Error, Result};
 
-const DEFAULT_MAX_NEW_TOKENS: usize = 128;
-/// Each event repeats the reply so far, so a reader that has fallen behind gets fewer of them.
-const MAX_TOKENS_PER_EVENT: usize = 256;
-
-/// A reply in progress. Dropping it cancels the request.
+/// A reply in progress. Dropping it cancels its sequence.
 pub struct Generation {
-    events: ReadyChunks<Events>,
-    stop_ids: Vec<u32>,
-    tokenizer: Option<Arc<Tokenizer>>,
-    transcript: Option<Transcript>,
+    continuation: Continuation,
+    logprobs: Option<Logprobs>,
+    /// Kept for the last event, since each event repeats all that it has.
+    scores: Vec<Token>,
     output: Output,
+}
+
+/// Which log probabilities to give.
+#[derive(Clone, Copy)]
+pub struct Logprobs {
+    pub top: u32,
+    /// The prompt's token at `logprob_start_len`, if the prompt is to be scored.
+    pub first_id: Option<u32>,
 }
 
 #[derive(Default, Serialize)]
@@ -31,7 +33,7 @@ pub struct Output {
     text: String,
     output_ids: Vec<u32>,
     meta_info: MetaInfo,
-    /// Which prompt of a streamed batch this answers.
+    /// Which reply of a streamed batch this is.
     #[serde(skip_serializing_if = "Option::is_none")]
     index: Option<usize>,
 }
@@ -44,51 +46,38 @@ struct MetaInfo {
     completion_tokens: usize,
     cached_tokens: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
+    input_token_logprobs: Option<Vec<Logprob>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    input_top_logprobs: Option<Vec<Option<Vec<Logprob>>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     output_token_logprobs: Option<Vec<Logprob>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     output_top_logprobs: Option<Vec<Vec<Logprob>>>,
 }
 
 /// `[logprob, id, text]`.
-type Logprob = (f32, u32, Option<String>);
+type Logprob = (Option<f32>, u32, Option<String>);
 
 impl Generation {
-    /// `logprobs` asks for log probabilities, with that many alternatives for each token.
-    pub fn start(
-        model: &Model,
-        prompt: Vec<u32>,
-        mut params: Fields,
-        logprobs: Option<u32>,
-    ) -> Result<Self> {
-        let mut decoding = Decoding::take(&mut params, model)?;
-        if decoding.n > 1 {
-            return Err(crate::chat::unsupported("`n` other than 1"));
-        }
-        decoding.sampling.top_logprobs = logprobs.unwrap_or(0);
-        if !decoding.stop_strings.is_empty() {
-            model.tokenizer_for("`stop`")?;
-        }
-        let max_new_tokens = params.take("max_new_tokens")?.unwrap_or(DEFAULT_MAX_NEW_TOKENS);
-        let skip_special_tokens = params.take("skip_special_tokens")?.unwrap_or(true);
+    pub fn new(
+        continuation: Continuation,
+        id: String,
+        prompt_tokens: usize,
+        logprobs: Option<Logprobs>,
+    ) -> Self {
+        continuation.set_name(id.clone());
+        let tops = logprobs.filter(|logprobs| logprobs.top > 0);
         let meta_info = MetaInfo {
-            id: format!("{:032x}", rand::random::<u128>()),
-            prompt_tokens: prompt.len(),
+            id,
+            prompt_tokens,
+            input_token_logprobs: logprobs.map(|_| Vec::new()),
+            input_top_logprobs: tops.map(|_| Vec::new()),
             output_token_logprobs: logprobs.map(|_| Vec::new()),
-            output_top_logprobs: logprobs.filter(|&top| top > 0).map(|_| Vec::new()),
+            output_top_logprobs: tops.map(|_| Vec::new()),
             ..MetaInfo::default()
         };
-        let request =
-            Request { prompt, max_new_tokens: Some(max_new_tokens), ..Request::default() };
-        let events = decoding.submit(model, &mut Routing::default(), 0, request)?.remove(0);
-        let transcript =
-            |tokenizer| Transcript::new(tokenizer, skip_special_tokens, decoding.stop_strings);
-        Ok(Self {
-            events: events.ready_chunks(MAX_TOKENS_PER_EVENT),
-            stop_ids: decoding.stop_ids,
-            tokenizer: model.tokenizer.clone(),
-            transcript: model.tokenizer.clone().map(transcript),
-            output: Output { meta_info, ..Output::default() },
-        })
+        let output = Output { meta_info, ..Output::default() };
+        Self { continuation, logprobs, scores: Vec::new(), output }
     }
 
     pub async fn whole(mut self) -> Result<Output> {
@@ -106,57 +95,65 @@ impl Generation {
         })
     }
 
-    /// Waits for the engine, takes in all that it has sent, and says whether more will come.
+    /// Takes in what the engine has sent, and says whether more will come.
     async fn advance(&mut self) -> Result<bool> {
-        let mut reason = None;
-        for event in self.events.next().await.expect("nobody reads past the last event") {
-            reason = match event {
-                Event::Prefilled(_) => None,
-                Event::Token(token) => self.push(token)?,
-                Event::Finished(finish) => Some(self.finish(finish)?),
-                Event::Failed(error) => return Err(error),
-            };
-            if reason.is_some() {
-                break;
+        let progress = self.continuation.advance().await?;
+        let (Output { text, output_ids, meta_info, .. }, spelling) =
+            (&mut self.output, Spelling(&self.continuation));
+        if let Some(prefilled) = progress.prefilled {
+            (meta_info.cached_tokens, self.scores) = (prefilled.cached_tokens, prefilled.scores);
+        }
+        text.push_str(&progress.text);
+        for (token, _) in &progress.tokens {
+            output_ids.push(token.id);
+            if let Some(entries) = &mut meta_info.output_token_logprobs {
+                entries.push(spelling.entry(token.id, Some(token.logprob))?);
+            }
+            if let Some(lists) = &mut meta_info.output_top_logprobs {
+                lists.push(spelling.top(token)?);
             }
         }
-        if let Some(transcript) = &self.transcript {
-            self.output.text.push_str(&transcript.text()[self.output.text.len()..]);
+        meta_info.completion_tokens = output_ids.len();
+        meta_info.finish_reason = Some(match progress.end {
+            None => return Ok(true),
+            Some(End::StopId) => json!({"type": "stop", "matched": output_ids.last()}),
+            Some(End::StopString(string)) => json!({"type": "stop", "matched": string}),
+            Some(End::Length) => json!({"type": "length", "length": output_ids.len()}),
+            Some(End::Failed(error @ Error::Aborted)) => {
+                json!({"type": "abort", "message": error.to_string()})
+            }
+            Some(End::Failed(error)) => return Err(error),
+        });
+        // A prefill worker has no scores, and gives no entry: a router joins both workers' lists.
+        let first_id = self.logprobs.and_then(|logprobs| logprobs.first_id);
+        if let Some(id) = first_id.filter(|_| !self.scores.is_empty() || !output_ids.is_empty()) {
+            block_in_place(|| spelling.add_scores(meta_info, id, &self.scores))?;
         }
-        self.output.meta_info.finish_reason = reason;
-        Ok(self.output.meta_info.finish_reason.is_none())
+        Ok(false)
+    }
+}
+
+struct Spelling<'a>(&'a Continuation);
+
+impl Spelling<'_> {
+    fn entry(&self, id: u32, logprob: Option<f32>) -> Result<Logprob> {
+        let text = self.0.tokenizer.as_ref().map(|tokenizer| tokenizer.decode(&[id], false));
+        Ok((logprob, id, text.transpose()?))
     }
 
-    /// Gives the finish reason if the token completes a stop string.
-    fn push(&mut self, token: Token) -> Result<Option<Value>> {
-        let entry = |(id, logprob): (u32, f32)| -> Result<Logprob> {
-            let text = self.tokenizer.as_ref().map(|tokenizer| tokenizer.decode(&[id], false));
-            Ok((logprob, id, text.transpose()?))
-        };
-        let meta_info = &mut self.output.meta_info;
-        if let Some(entries) = &mut meta_info.output_token_logprobs {
-            entries.push(entry((token.id, token.logprob))?);
-        }
-        if let Some(lists) = &mut meta_info.output_top_logprobs {
-            lists.push(token.top.into_iter().map(entry).collect::<Result<_>>()?);
-        }
-        meta_info.completion_tokens += 1;
-        self.output.output_ids.push(token.id);
-        let matched = match &mut self.transcript {
-            Some(transcript) if !self.stop_ids.contains(&token.id) => transcript.push(token.id)?,
-            _ => None,
-        };
-        Ok(matched.map(|string| json!({"type": "stop", "matched": string})))
+    fn top(&self, token: &Token) -> Result<Vec<Logprob>> {
+        token.top.iter().map(|&(id, logprob)| self.entry(id, Some(logprob))).collect()
     }
 
-    fn finish(&mut self, finish: Finish) -> Result<Value> {
-        if let Some(transcript) = &mut self.transcript {
-            transcript.finish()?;
+    /// As in SGLang, the first token has no figure, wherever it is in the prompt.
+    fn add_scores(&self, meta_info: &mut MetaInfo, first_id: u32, scores: &[Token]) -> Result<()> {
+        let rest = scores.iter().map(|token| self.entry(token.id, Some(token.logprob)));
+        let entries = [self.entry(first_id, None)].into_iter().chain(rest);
+        meta_info.input_token_logprobs = Some(entries.collect::<Result<_>>()?);
+        if let Some(lists) = &mut meta_info.input_top_logprobs {
+            let rest = scores.iter().map(|token| self.top(token).map(Some));
+            *lists = [Ok(None)].into_iter().chain(rest).collect::<Result<_>>()?;
         }
-        let ids = &self.output.output_ids;
-        Ok(match finish {
-            Finish::Stop => json!({"type": "stop", "matched": ids.last()}),
-            Finish::Length => json!({"type": "length", "length": ids.len()}),
-        })
+        Ok(())
     }
 }

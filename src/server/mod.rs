@@ -4,6 +4,9 @@ mod access;
 mod body;
 mod calls;
 mod chat;
+mod choice;
+mod completions;
+mod continuation;
 mod error;
 mod generate;
 mod generation;
@@ -73,6 +76,7 @@ impl Server {
     pub async fn run(self, listener: TcpListener) {
         let guarded = Router::new()
             .route("/v1/chat/completions", post(chat::route))
+            .route("/v1/completions", post(completions::route))
             .route("/generate", post(generate::route))
             .route("/tokenize", post(info::tokenize))
             .route("/abort_request", post(calls::abort))
@@ -112,6 +116,7 @@ impl Server {
             drop((&mut running).await);
         };
         tokio::select! {
+            biased;
             () = drained => return,
             () = deadline => {}
         }

@@ -1,54 +1,72 @@
 //! What the routes do when the engine or the client misbehaves, which takes a scripted engine.
 
-use std::io::Write;
+mod operations;
+
+use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
+use tokio::task::JoinHandle;
 
-use super::Server;
+use super::{Server, Settings};
 use crate::chat::script::{self, CONTEXT, Seen, Then, ids};
+
+const PATIENCE: Duration = Duration::from_secs(120);
+/// More tokens than any test waits for.
+const ENDLESS: usize = CONTEXT / 2;
 
 struct Fixture {
     address: SocketAddr,
     seen: Arc<Mutex<Seen>>,
-    _runtime: Runtime,
+    server: Server,
+    running: Option<JoinHandle<()>>,
+    runtime: Runtime,
 }
 
 impl Fixture {
     fn new(output: &str, then: Then) -> Self {
+        Self::with(Settings::default(), output, then)
+    }
+
+    fn with(settings: Settings, output: &str, then: Then) -> Self {
         let runtime = Runtime::new().unwrap();
         let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
         let address = listener.local_addr().unwrap();
         let (model, seen) = script::model(ids(output), then);
-        let server = Server::default();
+        let server = Server::new(settings);
         server.set_model(model);
-        runtime.spawn(server.run(listener));
-        Self { address, seen, _runtime: runtime }
+        let running = Some(runtime.spawn(server.clone().run(listener)));
+        Self { address, seen, server, running, runtime }
     }
 
     fn call(&self, method: &str, path: &str, body: &Value) -> (u16, String) {
-        let request = ureq::request(method, &format!("http://{}{path}", self.address));
-        let response = request.timeout(Duration::from_secs(60)).send_string(&body.to_string());
+        let response = self.request(method, path).send_string(&body.to_string());
         let response = ureq::OrAnyStatus::or_any_status(response).unwrap();
         (response.status(), response.into_string().unwrap())
     }
 
+    fn request(&self, method: &str, path: &str) -> ureq::Request {
+        ureq::request(method, &format!("http://{}{path}", self.address)).timeout(PATIENCE)
+    }
+
     /// Sends a request, waits until the engine is at work on it, and reads nothing.
     fn start(&self, path: &str, body: &Value) -> TcpStream {
+        let before = self.draws();
+        let connection = self.send(path, body);
+        wait_until(|| self.draws() > before);
+        connection
+    }
+
+    /// With HTTP/1.0 the reply has no chunk framing, and ends when the connection does.
+    fn send(&self, path: &str, body: &Value) -> TcpStream {
         let (mut connection, body) = (TcpStream::connect(self.address).unwrap(), body.to_string());
-        let head = format!("POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {}", body.len());
+        let head = format!("POST {path} HTTP/1.0\r\nContent-Length: {}", body.len());
         write!(connection, "{head}\r\n\r\n{body}").unwrap();
-        for _ in 0..60_000 {
-            if self.draws() > 0 {
-                return connection;
-            }
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        panic!("{path} did not reach the engine");
+        connection
     }
 
     fn draws(&self) -> usize {
@@ -56,14 +74,32 @@ impl Fixture {
     }
 }
 
+fn wait_until(mut condition: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !condition() {
+        assert!(began.elapsed() < PATIENCE, "it never happened");
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// The status line, the headers and the body.
+fn read_all(mut connection: TcpStream) -> String {
+    let mut text = String::new();
+    connection.set_read_timeout(Some(PATIENCE)).unwrap();
+    connection.read_to_string(&mut text).unwrap();
+    text
+}
+
 /// A request for each generating route, for so many tokens whatever they are.
-fn requests(tokens: usize, stream: bool) -> [(&'static str, Value); 2] {
+fn requests(tokens: usize, stream: bool) -> [(&'static str, Value); 3] {
     let messages = json!([{"role": "user", "content": "Hi"}]);
     let chat =
         json!({"messages": messages, "stream": stream, "max_tokens": tokens, "ignore_eos": true});
     let params = json!({"max_new_tokens": tokens, "ignore_eos": true});
     let raw = json!({"text": "Hi", "stream": stream, "sampling_params": params});
-    [("/v1/chat/completions", chat), ("/generate", raw)]
+    let completion =
+        json!({"prompt": "Hi", "stream": stream, "max_tokens": tokens, "ignore_eos": true});
+    [("/v1/chat/completions", chat), ("/v1/completions", completion), ("/generate", raw)]
 }
 
 #[test]
@@ -93,13 +129,12 @@ fn a_dead_engine_fails_its_request_and_then_every_route() {
 
 #[test]
 fn closing_the_connection_cancels_the_request() {
-    let endless = CONTEXT / 2;
-    for (path, body) in [requests(endless, false), requests(endless, true)].concat() {
+    for (path, body) in [requests(ENDLESS, false), requests(ENDLESS, true)].concat() {
         let server = Fixture::new("", Then::Eos);
         drop(server.start(path, &body));
         // The engine has one slot, so this is answered only once the first request has left it.
         assert_eq!(server.call("POST", "/generate", &json!({"text": "Hi"})).0, 200);
-        assert!(server.draws() < endless, "{path} ran to its end for {body}");
+        assert!(server.draws() < ENDLESS, "{path} ran to its end for {body}");
     }
 }
 

@@ -52,11 +52,44 @@ fn a_bad_raw_prompt_is_refused_with_its_cause() {
         (json!({"text": "a", "sampling_params": {"ebnf": "b+"}}), "`ebnf` is not supported"),
         (json!({"text": "a", "return_logprob": true, "top_logprobs_num": 21}), "at most 20"),
         (
-            json!({"text": "a", "return_logprob": true, "logprob_start_len": 0}),
-            "`logprob_start_len`",
+            json!({"text": "a", "return_logprob": true, "logprob_start_len": -2}),
+            "`logprob_start_len` is -2",
         ),
+        (json!({"text": vec!["a"; 64], "sampling_params": {"n": 65}}), "the most is 4096"),
+        (json!({"text": "a", "rid": "r".repeat(257)}), "`rid` has 257 bytes"),
     ] {
         server.assert_refuses("/generate", &body, words);
+    }
+}
+
+#[test]
+fn a_bad_completion_is_refused_with_its_cause() {
+    let server = Server::demo();
+    for (body, words) in [
+        (json!({}), "give a `prompt`"),
+        (json!({"prompt": ""}), "empty"),
+        (json!({"prompt": [[5], []]}), "empty"),
+        (json!({"prompt": ["a", 5]}), "`prompt[1]`"),
+        (json!({"prompt": [5, 1024], "echo": true}), "vocabulary size, 1024"),
+        (json!({"prompt": vec!["a"; 4097]}), "4097 prompts"),
+        (json!({"prompt": "a", "logprobs": 21}), "`logprobs` is 21"),
+        (json!({"prompt": "a", "best_of": 2}), "`best_of`"),
+        (json!({"prompt": "a", "suffix": "b"}), "`suffix`"),
+    ] {
+        server.assert_refuses("/v1/completions", &body, words);
+    }
+    assert_eq!(server.post("/v1/completions", &json!({"prompt": "a", "model": "b"})).0, 404);
+}
+
+#[test]
+fn a_refusal_is_short_however_deep_or_long_its_cause() {
+    let server = Server::demo();
+    let deep = format!(r#"{{"text": "a", "unknown": {}}}"#, "[".repeat(1 << 20));
+    let long = json!({"text": "a", "stream": "語".repeat(1 << 20)}).to_string();
+    for (body, words) in [(deep, "nested"), (long, "expected a boolean")] {
+        let (status, reply) = server.post_bytes("/generate", body.as_bytes());
+        let message = reply["error"]["message"].as_str().unwrap();
+        assert!(status == 400 && message.contains(words) && message.len() < 4096, "{message}");
     }
 }
 
@@ -69,6 +102,7 @@ fn too_long_a_request_is_refused_in_the_words_that_agents_look_for() {
         (CHAT, chat(&"1".repeat(30 << 20), json!({"stream": true}))),
         (CHAT, chat("Hello!", json!({"max_completion_tokens": context}))),
         ("/generate", json!({"input_ids": vec![5; context - 127]})),
+        ("/v1/completions", json!({"prompt": "1".repeat(10 * context)})),
     ] {
         let (status, reply) = server.post(path, &body);
         assert_eq!((status, &reply["error"]["code"]), (400, &json!("context_length_exceeded")));

@@ -6,7 +6,7 @@ use crate::program::{CHAT, GREETING, Server, chat, demo_folder, merged};
 
 const EOS: u32 = 1;
 
-fn prompt(message: &str) -> String {
+pub fn prompt(message: &str) -> String {
     format!("<｜begin▁of▁sentence｜><｜User｜>{message}<｜Assistant｜></think>")
 }
 
@@ -92,6 +92,17 @@ fn a_batch_gives_each_prompt_the_reply_that_it_gets_alone() {
         let last = events.iter().rfind(|event| event["index"] == index).unwrap();
         assert_eq!(without_id(last), merged(alone, json!({"index": index})));
     }
+}
+
+#[test]
+fn n_gives_a_list_in_the_order_of_the_prompts_with_their_rids() {
+    let params = json!({"n": 2, "temperature": 9, "sampling_seed": 5, "max_new_tokens": 9});
+    let body = json!({"input_ids": [[5], [5, 6]], "rid": ["a", "b"], "sampling_params": params});
+    let replies = Server::demo().ask("/generate", &body);
+    let metas = replies.as_array().unwrap().iter().map(|reply| &reply["meta_info"]);
+    let seen: Vec<_> = metas.map(|meta| json!([meta["id"], meta["prompt_tokens"]])).collect();
+    assert_eq!(json!(seen), json!([["a", 1], ["a", 1], ["b", 2], ["b", 2]]));
+    assert_ne!(replies[0]["output_ids"], replies[1]["output_ids"]);
 }
 
 #[test]

@@ -2,8 +2,10 @@
 
 mod chat;
 mod cli;
+mod completions;
 mod demo;
 mod errors;
 mod generate;
 mod hub;
+mod operations;
 mod program;

@@ -41,6 +41,7 @@ pub fn merged(mut body: Value, fields: Value) -> Value {
 pub struct Server {
     process: Child,
     url: String,
+    log: Arc<Mutex<String>>,
 }
 
 impl Server {
@@ -63,11 +64,13 @@ impl Server {
     /// Returns as soon as the log gives the address.
     pub fn listening(command: &mut Command) -> Self {
         let mut process = command.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap();
-        let mut log = BufReader::new(process.stderr.take().unwrap()).lines();
-        let first = log.next().expect("the server logs its address").unwrap();
-        thread::spawn(move || forward(log));
+        let mut lines = BufReader::new(process.stderr.take().unwrap()).lines();
+        let first = lines.next().expect("the server logs its address").unwrap();
+        let log = Arc::default();
+        let kept = Arc::clone(&log);
+        thread::spawn(move || forward(lines, &kept));
         let url = first.split_once("listening on ").expect(&first).1.to_owned();
-        Self { process, url }
+        Self { process, url, log }
     }
 
     pub fn wait_until_ready(&self) {
@@ -78,10 +81,25 @@ impl Server {
         }
     }
 
+    /// The log so far, once it has `words` in it.
+    pub fn log_with(&self, words: &str) -> String {
+        let deadline = Instant::now() + PATIENCE;
+        while !self.log.lock().unwrap().contains(words) {
+            assert!(Instant::now() < deadline, "the log still lacks `{words}`");
+            thread::sleep(Duration::from_millis(20));
+        }
+        self.log.lock().unwrap().clone()
+    }
+
+    /// Sends a signal, and waits for the process to end.
     pub fn signal(&mut self, name: &str) -> ExitStatus {
+        self.send_signal(name);
+        self.process.wait().unwrap()
+    }
+
+    pub fn send_signal(&self, name: &str) {
         let kill = format!("kill -{name} {}", self.process.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
-        self.process.wait().unwrap()
     }
 
     pub fn get(&self, path: &str) -> (u16, Value) {
@@ -122,7 +140,7 @@ impl Server {
         assert!(status == 400 && message.contains(words), "{body} gave {status} {reply}");
     }
 
-    fn request(&self, method: &str, path: &str) -> ureq::Request {
+    pub fn request(&self, method: &str, path: &str) -> ureq::Request {
         ureq::request(method, &format!("{}{path}", self.url)).timeout(PATIENCE)
     }
 }
@@ -135,8 +153,11 @@ impl Drop for Server {
 }
 
 /// Copies the server's log into the test's output, which is shown if the test fails.
-fn forward(log: Lines<BufReader<ChildStderr>>) {
-    log.map_while(Result::ok).for_each(|line| eprintln!("{line}"));
+fn forward(lines: Lines<BufReader<ChildStderr>>, log: &Mutex<String>) {
+    for line in lines.map_while(Result::ok) {
+        eprintln!("{line}");
+        log.lock().unwrap().push_str(&(line + "\n"));
+    }
 }
 
 /// An empty body reads as null.

@@ -1,0 +1,154 @@
+//! `POST /v1/completions`.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use futures::{Stream, StreamExt, TryStreamExt, future, stream};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::task::block_in_place;
+
+use super::body::check_model;
+use super::choice::{Choice, Choosing, Usage};
+use super::continuation::Params;
+use super::error::ApiError;
+use super::{Body, Server, prompts, sse, unix_time};
+use crate::chat::{Fields, Model, Routing};
+use crate::engine::Request;
+use crate::error::{Error, Result};
+use crate::format::MAX_TOP_LOGPROBS;
+
+const DEFAULT_MAX_TOKENS: usize = 16;
+
+const UNSUPPORTED: &[(&str, &str)] = &[
+    ("suffix", r#""""#),
+    ("prompt_embeds", "null"),
+    ("prompt_logprobs", "null"),
+    ("truncate_prompt_tokens", "null"),
+    ("use_beam_search", "false"),
+    ("include_stop_str_in_output", "false"),
+    ("return_hidden_states", "false"),
+    ("custom_logit_processor", "null"),
+    ("lora_path", "null"),
+];
+
+#[derive(Default, Deserialize)]
+#[serde(expecting = "an object")]
+struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
+struct Started {
+    head: Head,
+    choices: Vec<Choosing>,
+    /// Whether a stream ends with the usage, if the reply is streamed.
+    stream: Option<bool>,
+}
+
+/// What a reply and each of its chunks begin with.
+#[derive(Serialize)]
+struct Head {
+    id: String,
+    object: &'static str,
+    created: u64,
+    model: String,
+}
+
+#[derive(Serialize)]
+struct Completion<'a> {
+    #[serde(flatten)]
+    head: &'a Head,
+    choices: &'a [Choice],
+    usage: Option<Value>,
+}
+
+pub async fn route(State(server): State<Server>, body: Body) -> Result<Response, ApiError> {
+    let Started { head, choices, stream } = server.start(body, start).await?;
+    if let Some(with_usage) = stream {
+        return Ok(sse::respond(events(head, choices, with_usage)));
+    }
+    let choices = future::try_join_all(choices.into_iter().map(Choosing::whole)).await?;
+    let mut usage = Usage::default();
+    choices.iter().for_each(|choice| usage += choice.usage);
+    let usage = Some(usage_json(usage));
+    Ok(block_in_place(move || {
+        Json(Completion { head: &head, choices: &choices, usage }).into_response()
+    }))
+}
+
+fn events(
+    head: Head,
+    choices: Vec<Choosing>,
+    with_usage: bool,
+) -> impl Stream<Item = Result<axum::response::sse::Event>> {
+    let deltas = stream::select_all(choices.into_iter().map(|choice| choice.deltas().boxed()));
+    let last = stream::iter(with_usage.then_some(Ok(None)));
+    let mut usage = Usage::default();
+    deltas.map_ok(Some).chain(last).map_ok(move |delta| {
+        delta.iter().for_each(|delta| usage += delta.usage);
+        let usage = delta.is_none().then(|| usage_json(usage));
+        sse::event(&Completion { head: &head, choices: delta.as_slice(), usage })
+    })
+}
+
+fn usage_json(Usage { prompt, cached, completion }: Usage) -> Value {
+    json!({
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    })
+}
+
+fn start(model: &Model, mut fields: Fields) -> Result<Started, ApiError> {
+    check_model(model, &mut fields)?;
+    fields.refuse(UNSUPPORTED)?;
+    let tokenizer = model.tokenizer_for("/v1/completions")?;
+    let options: StreamOptions = fields.take("stream_options")?.unwrap_or_default();
+    let stream = fields.take("stream")? == Some(true);
+    let echo = fields.take("echo")? == Some(true);
+    let max_tokens = fields.take("max_completion_tokens")?.or(fields.take("max_tokens")?);
+    let logprobs: Option<u32> = fields.take("logprobs")?;
+    if let Some(top) = logprobs.filter(|&top| top as usize > MAX_TOP_LOGPROBS) {
+        let problem = format!("`logprobs` is {top}, but must be at most {MAX_TOP_LOGPROBS}");
+        return Err(Error::Request(problem).into());
+    }
+    let mut params = Params::take(&mut fields, model)?;
+    params.decoding.sampling.top_logprobs = logprobs.unwrap_or(0);
+
+    let is_text = fields.get_mut("prompt").is_some_and(|p| p.is_string() || p[0].is_string());
+    let prompts = match is_text {
+        true => prompts::texts(model, &mut fields, "prompt")?,
+        false => prompts::ids(&mut fields, "prompt")?,
+    };
+    let missing =
+        || Error::Request("give a `prompt`: text or token ids, or a list of either".into());
+    let (prompts, _) = prompts.ok_or_else(missing)?;
+    prompts::check_count(prompts.len(), params.decoding.n)?;
+    let mut routing = Routing::take(&mut fields, prompts.len())?;
+
+    let mut choices = Vec::new();
+    for (i, prompt) in prompts.into_iter().enumerate() {
+        let (len, echoed) = (prompt.len(), echo.then(|| Arc::from(prompt.as_slice())));
+        let score_from = (echo && logprobs.is_some() && len > 1).then_some(1);
+        let max_new_tokens = max_tokens.or(Some(DEFAULT_MAX_TOKENS));
+        let request = Request { prompt, max_new_tokens, score_from, ..Request::default() };
+        let continuations = params.submit(model, &mut routing, i, request)?;
+        for (nth, continuation) in continuations.into_iter().enumerate() {
+            choices.push(Choosing {
+                continuation,
+                tokenizer: Arc::clone(tokenizer),
+                index: choices.len(),
+                prompt_tokens: (nth == 0).then_some(len),
+                echo: echoed.clone(),
+                logprobs: logprobs.is_some(),
+                echoed_characters: 0,
+            });
+        }
+    }
+    let (id, model) = (model.call.id(), model.name.clone());
+    let head = Head { id, object: "text_completion", created: unix_time(), model };
+    Ok(Started { head, choices, stream: stream.then_some(options.include_usage == Some(true)) })
+}

@@ -1,0 +1,137 @@
+//! The continuation of a raw prompt, which `/generate` and `/v1/completions` each put in a shape.
+
+use std::sync::Arc;
+
+use futures::StreamExt;
+use futures::stream::ReadyChunks;
+
+use crate::chat::{Decoding, Events, Fields, Model, Routing, Tokenizer, Transcript};
+use crate::engine::{Event, Finish, Prefilled, Request, Token};
+use crate::error::{Error, Result};
+
+/// A reader that has fallen behind gets fewer and larger events.
+const MAX_TOKENS_AT_ONCE: usize = 256;
+
+/// The options of one prompt, or of all the prompts in a batch.
+pub struct Params {
+    pub decoding: Decoding,
+    seeded: bool,
+    skip_special_tokens: bool,
+    stop_ids: Arc<[u32]>,
+    stop_strings: Arc<[String]>,
+}
+
+impl Params {
+    pub fn take(fields: &mut Fields, model: &Model) -> Result<Self> {
+        let given = |name| fields.get_mut(name).is_some_and(|value| !value.is_null());
+        let seeded = ["seed", "sampling_seed"].into_iter().any(given);
+        let decoding = Decoding::take(fields, model)?;
+        if !decoding.stop_strings.is_empty() {
+            model.tokenizer_for("`stop`")?;
+        }
+        Ok(Self {
+            seeded,
+            skip_special_tokens: fields.take("skip_special_tokens")?.unwrap_or(true),
+            stop_ids: decoding.stop_ids.as_slice().into(),
+            stop_strings: decoding.stop_strings.as_slice().into(),
+            decoding,
+        })
+    }
+
+    /// Starts the `n` continuations of the prompt at `index`. See [`Decoding::submit`].
+    pub fn submit(
+        &mut self,
+        model: &Model,
+        routing: &mut Routing,
+        index: usize,
+        request: Request,
+    ) -> Result<Vec<Continuation>> {
+        // Or a prompt that is repeated in a batch would get the same reply each time.
+        if !self.seeded {
+            self.decoding.sampling.seed = rand::random();
+        }
+        let transcript = |tokenizer| {
+            Transcript::new(tokenizer, self.skip_special_tokens, Arc::clone(&self.stop_strings))
+        };
+        let continuation = |events: Events| Continuation {
+            events: events.ready_chunks(MAX_TOKENS_AT_ONCE),
+            stop_ids: Arc::clone(&self.stop_ids),
+            tokenizer: model.tokenizer.clone(),
+            transcript: model.tokenizer.clone().map(transcript),
+        };
+        let sequences = self.decoding.submit(model, routing, index, request)?;
+        Ok(sequences.into_iter().map(continuation).collect())
+    }
+}
+
+/// Dropping it cancels the sequence.
+pub struct Continuation {
+    events: ReadyChunks<Events>,
+    stop_ids: Arc<[u32]>,
+    pub tokenizer: Option<Arc<Tokenizer>>,
+    transcript: Option<Transcript>,
+}
+
+/// What a sequence has brought since it was last asked.
+#[derive(Default)]
+pub struct Progress {
+    pub prefilled: Option<Prefilled>,
+    /// Each with its offset in the text, in characters.
+    pub tokens: Vec<(Token, usize)>,
+    pub text: String,
+    pub end: Option<End>,
+}
+
+pub enum End {
+    StopId,
+    StopString(String),
+    Length,
+    /// It comes after the tokens that were drawn before it.
+    Failed(Error),
+}
+
+impl Continuation {
+    /// Lets an abort end this sequence alone.
+    pub fn set_name(&self, name: String) {
+        self.events.get_ref().set_name(name);
+    }
+
+    /// Waits for tokens or for the end, after which it must not be called again.
+    pub async fn advance(&mut self) -> Result<Progress> {
+        let mut progress = Progress::default();
+        while progress.tokens.is_empty() && progress.end.is_none() {
+            for event in self.events.next().await.expect("nobody reads past the end") {
+                progress.end = self.take_in(event, &mut progress)?;
+                if progress.end.is_some() {
+                    break;
+                }
+            }
+        }
+        progress.text = self.transcript.as_mut().map(Transcript::take).unwrap_or_default();
+        Ok(progress)
+    }
+
+    fn take_in(&mut self, event: Event, progress: &mut Progress) -> Result<Option<End>> {
+        let end = match event {
+            Event::Prefilled(prefilled) => {
+                progress.prefilled = Some(prefilled);
+                return Ok(None);
+            }
+            Event::Token(token) => {
+                let (id, offset) = (token.id, self.transcript.as_ref().map(Transcript::characters));
+                progress.tokens.push((token, offset.unwrap_or(0)));
+                return Ok(match &mut self.transcript {
+                    Some(text) if !self.stop_ids.contains(&id) => {
+                        text.push(id)?.map(End::StopString)
+                    }
+                    _ => None,
+                });
+            }
+            Event::Finished(Finish::Stop) => End::StopId,
+            Event::Finished(Finish::Length) => End::Length,
+            Event::Failed(error) => End::Failed(error),
+        };
+        self.transcript.iter_mut().for_each(Transcript::finish);
+        Ok(Some(end))
+    }
+}

@@ -1,0 +1,98 @@
+//! What an operator sees of a running server.
+
+use std::io::Read;
+
+use serde_json::json;
+
+use crate::program::{CHAT, GREETING, Server, chat, lockstream};
+
+/// The value of the sample of `lockstream:{name}`.
+fn metric(server: &Server, name: &str) -> f64 {
+    let text = server.request("GET", "/metrics").call().unwrap().into_string().unwrap();
+    let start = format!(r#"lockstream:{name}{{model_name="demo",engine_type="unified"}} "#);
+    let value = text.lines().find_map(|line| line.strip_prefix(&start));
+    value.unwrap_or_else(|| panic!("no {start} in\n{text}")).parse().unwrap()
+}
+
+#[test]
+fn routers_learn_what_they_need_under_either_name() {
+    let server = Server::demo();
+    let (info, model) = (server.get("/server_info"), server.get("/model_info"));
+    assert_eq!((&info, &model), (&server.get("/get_server_info"), &server.get("/get_model_info")));
+    let context = &server.get("/v1/models").1["data"][0]["max_model_len"];
+    let expected = json!({
+        "model_path": "demo", "served_model_name": "demo", "tp_size": 1, "dp_size": 1,
+        "disaggregation_mode": "null", "version": env!("CARGO_PKG_VERSION"),
+        "context_length": context, "max_running_requests": 64,
+    });
+    for (name, value) in expected.as_object().unwrap() {
+        assert_eq!(&info.1[name], value, "{name}");
+    }
+    assert_eq!(info.1["default_chat_template_kwargs"]["thinking"], false);
+    let said = ["model_path", "tokenizer_path", "is_generation"].map(|name| &model.1[name]);
+    assert_eq!(json!(said), json!(["demo", "demo", true]));
+    assert_eq!(server.get("/version").0, 404, "a router would take the server for vLLM");
+}
+
+#[test]
+fn a_request_as_an_editor_saves_it_gets_the_same_reply() {
+    let body = "\u{feff}{\r\n \"stop\": null, \"temperature\": 0, \"comment\": [],\r\n \
+                \"messages\": [{\"content\": \"Hello!\", \"role\": \"user\"}]\r\n}\r\n";
+    let (_, reply) = Server::demo().post_bytes(CHAT, body.as_bytes());
+    assert_eq!(reply["choices"][0]["message"]["content"], GREETING, "{reply}");
+}
+
+#[test]
+fn the_log_has_a_line_for_each_request_and_never_the_key() {
+    let mut command = lockstream(&["serve", "--api-key", "sesame", "--log-level", "debug"]);
+    let server = Server::listening(command.env("SGLANG_USE_MAGIC", "sesame"));
+    server.wait_until_ready();
+    let body = chat("Hello!", json!({"rid": "mine", "max_tokens": 3})).to_string();
+    assert_eq!(server.post_bytes(CHAT, body.as_bytes()).0, 401);
+    let with_key = |method, path| server.request(method, path).set("x-api-key", "sesame");
+    let reply = with_key("POST", CHAT).send_string(&body).unwrap().into_string().unwrap();
+    assert!(reply.contains(r#""id":"mine""#), "{reply}");
+    let info = with_key("GET", "/server_info").call().unwrap().into_string().unwrap();
+
+    let log = server.log_with(
+        r#"done id="mine" status=200 prompt_tokens=6 cached_tokens=0 generated_tokens=3 "#,
+    );
+    assert_eq!(log.matches("POST /v1/chat/completions").count(), 2, "{log}");
+    assert!(log.contains("status=401") && log.contains("SGLANG_USE_MAGIC has no effect"), "{log}");
+    assert!(!log.contains("sesame") && !info.contains("sesame"));
+}
+
+#[test]
+fn metrics_count_what_clients_were_told() {
+    let server = Server::start(&[]);
+    let reply = server.ask(CHAT, &chat("Hello!", json!({})));
+    let tokens = reply["usage"]["completion_tokens"].as_f64().unwrap();
+    server.assert_refuses(CHAT, &chat("Hello!", json!({"top_p": 2})), "top_p");
+    for (name, expected) in [
+        ("num_requests_total", 1.0),
+        ("num_refused_requests_total", 1.0),
+        ("num_aborted_requests_total", 0.0),
+        ("time_to_first_token_seconds_count", 1.0),
+        ("inter_token_latency_seconds_count", tokens - 1.0),
+        ("e2e_request_latency_seconds_count", 1.0),
+    ] {
+        assert_eq!(metric(&server, name), expected, "{name}");
+    }
+}
+
+#[test]
+fn a_second_signal_ends_a_drain_and_the_client_hears_why() {
+    let mut server = Server::start(&[]);
+    // It takes many minutes, since the prompts run one batch after another.
+    let body =
+        json!({"prompt": vec!["a"; 512], "max_tokens": 2000, "ignore_eos": true, "stream": true});
+    let request = server.request("POST", "/v1/completions");
+    let mut stream = request.send_string(&body.to_string()).unwrap().into_reader();
+    server.send_signal("TERM");
+    server.log_with("draining");
+    assert_eq!((server.get("/ready").0, server.get("/health").0), (503, 200));
+    assert!(server.signal("TERM").success());
+    let mut text = String::new();
+    stream.read_to_string(&mut text).unwrap();
+    assert!(text.lines().rfind(|line| !line.is_empty()).unwrap().contains("shut down"), "{text}");
+}
