@@ -6,11 +6,14 @@ venv=$cache/venv
 bindgen_version=0.73.2
 
 # The copy of the requirements is made last, so an interrupted installation starts again.
-if ! cmp -s .ci/requirements.txt "$venv/requirements.txt"; then
-    python3 -m venv --clear "$venv"
-    "$venv/bin/pip" install --quiet --disable-pip-version-check -r .ci/requirements.txt
-    cp .ci/requirements.txt "$venv/requirements.txt"
-fi
+install_venv() {
+    if ! cmp -s "$2" "$1/requirements.txt"; then
+        python3 -m venv --clear "$1"
+        "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile -r "$2"
+        cp "$2" "$1/requirements.txt"
+    fi
+}
+install_venv "$venv" .ci/requirements.txt
 
 # A debug build takes a fraction of the time, and bindgen has one small header to read.
 if [[ $("$cache/bin/bindgen" --version 2>/dev/null) != "bindgen $bindgen_version" ]]; then
