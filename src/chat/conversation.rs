@@ -1,120 +1,156 @@
-//! From a Chat Completions body to deepseek-recipe's conversation.
+//! A request of any chat protocol, as a conversation and the prompt that it makes.
 //!
-//! The library follows the policy of DeepSeek's hosted API. This file bridges to what the users
-//! of a self-hosted server expect.
+//! deepseek-recipe follows the policy of DeepSeek's hosted API. It is given only the messages and
+//! the tools; whatever it would refuse, replace or ignore is read apart and put back here.
 
-use deepseek_recipe::openai::chat_completion::request::{
-    ChatCompletionRequest, ChatCompletionThinking, ChatCompletionToolChoiceOption as ToolChoice,
-};
-use deepseek_recipe::request::{
-    ConversationRequest, ConversionOptions, ModelVersion, ProtocolRequest, RequestReasoningEffort,
-    ThinkingType,
-};
-use serde::Deserialize;
-use serde_json::{Map, Value};
+use std::collections::HashMap;
 
-use super::{Fields, unsupported};
+use deepseek_recipe::request::{ConversationRequest, ConversionOptions, ProtocolRequest};
+use deepseek_recipe_core::conversation::ResponseFormat;
+use deepseek_recipe_core::messages::InputMessage;
+use deepseek_recipe_core::prompt::Prompt;
+use deepseek_recipe_encoding::PromptEncoding;
+use deepseek_recipe_encoding::dsv4::DeepseekV4Encoding;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::grammar::Format;
+use super::thinking::Thinking;
+use super::tools::{self, Declarations};
+use super::{Fields, Model};
 use crate::error::{Error, Result};
 
-const UNSUPPORTED: &[(&str, &str)] = &[
-    ("response_format", r#"{"type": "text"}"#),
-    ("guided_json", "null"),
-    ("guided_regex", "null"),
-    ("guided_choice", "null"),
-    ("guided_grammar", "null"),
-    ("structured_outputs", "null"),
-    ("functions", "[]"),
-    ("modalities", r#"["text"]"#),
-    ("echo", "false"),
-    ("prompt_logprobs", "null"),
-    ("include_stop_str_in_output", "false"),
-    ("separate_reasoning", "true"),
-    ("chat_template", "null"),
-    ("custom_logit_processor", "null"),
-    ("lora_path", "null"),
-];
+/// Flash and Pro share one encoding, which the library knows by the name of Pro.
+const MODEL: &str = "DeepSeek-V4-Pro";
+/// The result of a call that the history leaves unanswered, as clients do with one that was cut off.
+pub const NOT_RUN: &str = "The call was not run.";
 
-/// The keys of `chat_template_kwargs` that mean something to DeepSeek-V4.
-#[derive(Debug, Clone, Copy, Default, Deserialize)]
-#[serde(expecting = "an object")]
-pub struct TemplateKwargs {
-    thinking: Option<bool>,
-    /// Other models' name for `thinking`. Clients send both, so it cannot be an alias.
-    enable_thinking: Option<bool>,
-    reasoning_effort: Option<RequestReasoningEffort>,
+#[derive(Default, PartialEq)]
+pub enum Calls {
+    #[default]
+    Optional,
+    Required,
+    Named(String),
 }
 
-impl TemplateKwargs {
-    pub fn thinks(&self) -> Option<bool> {
-        let by_effort = |effort| !matches!(effort, RequestReasoningEffort::None);
-        self.thinking.or(self.enable_thinking).or(self.reasoning_effort.map(by_effort))
+/// What a request asks for besides its messages and tools.
+#[derive(Default)]
+pub struct Wishes {
+    pub thinking: Option<Thinking>,
+    pub calls: Calls,
+    pub one_call: bool,
+    pub format: Option<Format>,
+    /// The format as the prompt describes it.
+    pub described: ResponseFormat,
+    /// Whether the reply goes on with the last message, which is the assistant's.
+    pub continues: bool,
+}
+
+impl Wishes {
+    pub fn set_format(&mut self, described: ResponseFormat, strict: bool) {
+        self.format = match &described {
+            ResponseFormat::Text => None,
+            ResponseFormat::JsonObject => {
+                Some(Format::Json { schema: json!({"type": "object"}), strict })
+            }
+            ResponseFormat::JsonSchema(schema) => {
+                Some(Format::Json { schema: schema.clone(), strict })
+            }
+            ResponseFormat::Regex(regex) => Some(Format::Regex(regex.clone())),
+        };
+        self.described = described;
     }
 }
 
-/// Converts what is left of a body once its sampling values are taken out. The library would
-/// replace those with its own.
-pub fn convert(mut fields: Fields, defaults: TemplateKwargs) -> Result<ConversationRequest> {
-    fields.refuse(UNSUPPORTED)?;
-    let mut kwargs: TemplateKwargs = fields.take("chat_template_kwargs")?.unwrap_or_default();
-    kwargs.reasoning_effort = fields.take("reasoning_effort")?.or(kwargs.reasoning_effort);
+/// Reads what is left of a body as the library's type for it.
+pub fn read<R: DeserializeOwned>(mut fields: Fields) -> Result<R> {
+    let inner = |tool: &mut Value| Value::as_array(&tool["tools"]).map_or(1, Vec::len);
+    tools::check_count("tools", fields.items("tools").map(inner).sum())?;
+    fields.set("model", MODEL);
+    fields.rest()
+}
 
-    let continues = fields.take("continue_final_message")? == Some(true);
-    if !continues {
-        fields.refuse(&[("add_generation_prompt", "true")])?;
-    }
-    if let Some(Value::Array(messages)) = fields.get_mut("messages") {
-        messages.iter_mut().filter_map(Value::as_object_mut).for_each(normalise);
-        if continues && let Some(Value::Object(last)) = messages.last_mut() {
-            last.insert("prefix".into(), true.into());
+pub struct Chat {
+    pub request: ConversationRequest,
+    pub wishes: Wishes,
+}
+
+impl Chat {
+    pub fn new(request: impl ProtocolRequest, tools: Declarations, wishes: Wishes) -> Result<Self> {
+        let options =
+            ConversionOptions::new().with_default_thinking_mode(wishes.thinking.is_some());
+        let mut request =
+            request.convert(options).map_err(|error| Error::Request(error.to_string()))?;
+        tools.put_back(&mut request);
+        let conversation = &mut request.conversation;
+        conversation.reasoning_effort = wishes.thinking.as_ref().map(|thinking| thinking.effort);
+        conversation.response_format = wishes.described.clone();
+        keep_order(&mut conversation.messages);
+
+        match &wishes.calls {
+            Calls::Required if conversation.tools.is_empty() => {
+                return Err(Error::Request(
+                    "`tool_choice` requires a call, but there are no tools".into(),
+                ));
+            }
+            Calls::Named(name) if conversation.tools.iter().all(|tool| tool.name != *name) => {
+                return Err(Error::Request(format!(
+                    "`tool_choice` names `{name}`, which is not a tool"
+                )));
+            }
+            _ => {}
         }
-    }
-
-    // Flash and Pro share one encoding, which the library knows by the name of Pro.
-    fields.set("model", "served");
-    let options = ConversionOptions::new().with_model_alias("served", ModelVersion::DeepseekV4Pro);
-    let mut request: ChatCompletionRequest = fields.rest()?;
-    refuse_constraints(&request)?;
-
-    let thinks = kwargs.thinks().or(defaults.thinks()).unwrap_or(false);
-    let r#type = if thinks { ThinkingType::Enabled } else { ThinkingType::Disabled };
-    request.thinking.get_or_insert(ChatCompletionThinking { r#type, budget_tokens: None });
-    request.reasoning_effort = kwargs.reasoning_effort.or(defaults.reasoning_effort);
-    request.convert(options).map_err(|error| Error::Request(error.to_string()))
-}
-
-/// Rewrites forms of a message that clients send and the library refuses or ignores.
-fn normalise(message: &mut Map<String, Value>) {
-    message.retain(|name, value| match value {
-        Value::Array(calls) if name == "tool_calls" => !calls.is_empty(),
-        value => !value.is_null(),
-    });
-    if let Some(role) = message.get_mut("role").filter(|role| *role == "developer") {
-        *role = "system".into();
-    }
-    if let Some(reasoning) = message.remove("reasoning") {
-        message.entry("reasoning_content").or_insert(reasoning);
-    }
-    for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
-        if let Some(arguments @ Value::Object(_)) = call.pointer_mut("/function/arguments") {
-            *arguments = arguments.to_string().into();
+        match conversation.messages.last_mut() {
+            _ if !wishes.continues => {}
+            Some(InputMessage::Assistant { prefix, .. }) => *prefix = true,
+            _ => {
+                let message =
+                    "`continue_final_message` needs the last message to be the assistant's";
+                return Err(Error::Request(message.into()));
+            }
         }
+        Ok(Self { request, wishes })
+    }
+
+    /// Encoding a long prompt takes seconds, so this is not for an async thread.
+    pub fn prompt(&self, model: &Model) -> Result<Vec<u32>> {
+        let rendered = DeepseekV4Encoding::new().render_conversation(&self.request.conversation);
+        model.tokenizer_for("chat")?.encode_chat(&rendered, model.engine.limits().context)
+    }
+
+    pub fn starts_in_reasoning(&self) -> bool {
+        let answer_has_begun = matches!(
+            self.request.conversation.messages.last(),
+            Some(InputMessage::Assistant { prefix: true, content, .. }) if !content.is_empty()
+        );
+        self.wishes.thinking.is_some() && !answer_has_begun
     }
 }
 
-/// The library accepts these promises about the output, and leaves it to us to keep them.
-fn refuse_constraints(request: &ChatCompletionRequest) -> Result<()> {
-    let tools = match request.tool_choice {
-        Some(ToolChoice::None) => &[],
-        Some(ToolChoice::Auto) | None => request.tools.as_deref().unwrap_or_default(),
-        Some(_) => return Err(unsupported(r#"`tool_choice` other than "auto" or "none""#)),
-    };
-    if tools.iter().any(|tool| tool.function.strict == Some(true)) {
-        Err(unsupported("a tool with `strict: true`"))
-    } else if !tools.is_empty() && request.parallel_tool_calls == Some(false) {
-        Err(unsupported("`parallel_tool_calls: false`"))
-    } else if request.thinking.as_ref().is_some_and(|thinking| thinking.budget_tokens.is_some()) {
-        Err(unsupported("`thinking.budget_tokens`"))
-    } else {
-        Ok(())
+/// The library would move late system messages to the front, so that a conversation that grew had
+/// a new beginning, and would sort calls by their ids, which clients may have made up.
+fn keep_order(messages: &mut [InputMessage]) {
+    let (mut has_begun, mut places) = (false, HashMap::new());
+    for message in messages {
+        match message {
+            InputMessage::System { .. } if !has_begun => continue,
+            InputMessage::System { content, .. } if !content.is_empty() => {
+                // As the library's Messages path has it.
+                let content =
+                    Prompt::plain(format!("<system-reminder>\n{content}\n</system-reminder>"));
+                *message = InputMessage::User { content, image_sources: Vec::new() };
+            }
+            InputMessage::Assistant { tool_calls: Some(calls), .. } => {
+                for (place, call) in calls.iter_mut().enumerate() {
+                    let place = format!("{place:08}");
+                    places.insert(std::mem::replace(&mut call.id, place.clone()), place);
+                }
+            }
+            InputMessage::Tool { tool_call_id, .. } => {
+                *tool_call_id = tool_call_id.take().and_then(|id| places.remove(&id));
+            }
+            _ => {}
+        }
+        has_begun = true;
     }
 }

@@ -70,7 +70,8 @@ impl Decoding {
         if fields.take("ignore_eos")? != Some(true) {
             stop_ids.extend(&model.eos_ids);
         }
-        let compile = |format: Format| grammar::compile(model, format!("start: {}", format.lark()));
+        let compile =
+            |format: Format| grammar::compile(model, format!("start: {}", format.lark()?));
         Ok(Self {
             sampling,
             n,

@@ -13,7 +13,9 @@ pub struct Fields(Map<String, Value>);
 
 impl Fields {
     pub fn parse(body: &[u8]) -> Result<Self> {
-        serde_json::from_slice(body).map_err(|error| {
+        let body = str::from_utf8(body)
+            .map_err(|error| Error::Request(format!("the body is not UTF-8 text: {error}")))?;
+        serde_json::from_str(body).map_err(|error| {
             let problem = error.to_string();
             let problem =
                 problem.replace("recursion limit exceeded", "nested over 127 levels deep");
@@ -23,6 +25,11 @@ impl Fields {
 
     pub fn get_mut(&mut self, name: &str) -> Option<&mut Value> {
         self.0.get_mut(name)
+    }
+
+    /// The entries of a field that holds a list. Anything else has none, and is refused when read.
+    pub fn items(&mut self, name: &str) -> impl Iterator<Item = &mut Value> {
+        self.get_mut(name).and_then(Value::as_array_mut).into_iter().flatten()
     }
 
     pub fn set(&mut self, name: &str, value: impl Into<Value>) {

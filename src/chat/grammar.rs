@@ -2,19 +2,24 @@
 
 use std::fmt::Display;
 use std::sync::{Arc, OnceLock};
+use std::thread;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use llguidance::{Matcher, ParserFactory, regex_to_lark};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::tokenizer::EOS;
+use super::tools::MAX_TOOLS;
 use super::vocabulary::{Piece, marker_id};
-use super::{Fields, Model, Tokenizer};
+use super::{Fields, Model, Tokenizer, schema};
 use crate::error::{Error, Result};
 
 /// llguidance bounds its own work on a grammar, but only once it has read it.
-pub const MAX_GRAMMAR_BYTES: usize = 2 << 20;
+const MAX_GRAMMAR_BYTES: usize = 2 << 20;
+/// llguidance follows references by recursion, through up to 50,000 schemas. Those by anchor or by
+/// `$id` are beyond the check of their depth.
+const COMPILER_STACK_BYTES: usize = 1 << 30;
 
 /// What an answer must look like.
 #[derive(Debug, Clone)]
@@ -49,22 +54,13 @@ impl Format {
     }
 
     /// As an expression of llguidance's Lark syntax.
-    pub fn lark(&self) -> String {
+    pub fn lark(&self) -> Result<String> {
         match self {
-            Self::Json { schema, strict } => json_lark(schema.clone(), *strict),
-            Self::Regex(regex) if regex.is_empty() => "\"\"".into(),
-            Self::Regex(regex) => format!("/{}/", regex_to_lark(regex, "")),
+            Self::Json { schema, strict } => schema::lark(schema.clone(), *strict),
+            Self::Regex(regex) if regex.is_empty() => Ok("\"\"".into()),
+            Self::Regex(regex) => Ok(format!("/{}/", regex_to_lark(regex, ""))),
         }
     }
-}
-
-pub fn json_lark(mut schema: Value, strict: bool) -> String {
-    if !schema.is_object() {
-        schema = json!({"allOf": [schema]});
-    }
-    // Without a bound on white space, a model that dislikes the grammar pads for ever.
-    schema["x-guidance"] = json!({"whitespace_pattern": r"[ \n\r\t]{1,40}", "lenient": !strict, "coerce_one_of": !strict});
-    format!("%json {schema}")
 }
 
 /// Holds the vocabulary's trie, which the first request with a grammar builds.
@@ -75,7 +71,13 @@ pub struct Grammars(OnceLock<Result<ParserFactory>>);
 pub fn compile(model: &Model, lark: String) -> Result<Matcher> {
     check_size(lark.len())?;
     let factory = model.grammars.0.get_or_init(|| factory(model)).as_ref().map_err(Error::clone)?;
-    let parser = factory.create_parser(TopLevelGrammar::from_lark(lark)).map_err(refusal)?;
+    let parser = thread::scope(|scope| {
+        let create = || factory.create_parser(TopLevelGrammar::from_lark(lark)).map_err(refusal);
+        let compiler = thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
+        let compiler = compiler.spawn_scoped(scope, create);
+        let compiler = compiler.map_err(|error| Error::Overloaded(error.to_string()))?;
+        compiler.join().unwrap_or_else(|_| Err(refusal("llguidance failed on it")))
+    })?;
     let mut matcher = Matcher::new(Ok(parser));
     // Some grammars prove empty or too costly only now, while the request can still be refused.
     matcher.compute_mask_or_eos().map_err(refusal)?;
@@ -107,7 +109,10 @@ fn factory(model: &Model) -> Result<ParserFactory> {
     let trie = TokTrie::from(&info, &Vec::from_iter((0..vocab).map(word)));
     let words: TokEnv = Arc::new(Words { trie, tokenizer });
     let mut factory = ParserFactory::new_simple(&words).map_err(refusal)?;
-    factory.quiet().limits_mut().verbose_errors = false;
+    let limits = factory.quiet().limits_mut();
+    limits.verbose_errors = false;
+    // The row at which a call names its tool has an item for every tool.
+    limits.max_items_in_row += MAX_TOOLS;
     Ok(factory)
 }
 

@@ -1,29 +1,39 @@
 //! Text in and out of the engine: an adapter over deepseek-recipe and the tokenizer.
 
+mod arguments;
 mod call;
+mod call_grammar;
 mod conversation;
 mod decoding;
 mod fields;
 mod grammar;
 mod guide;
+mod markup;
 mod model;
+mod parser;
+mod protocol;
 mod reply;
 mod routing;
+mod schema;
 #[cfg(test)]
 pub mod script;
 mod shaping;
 #[cfg(test)]
 mod tests;
+mod thinking;
 mod tokenizer;
+mod tools;
 mod transcript;
+mod turn;
 mod vocabulary;
 
 pub use call::{Call, Events, Latencies};
-pub use conversation::TemplateKwargs;
 pub use decoding::Decoding;
 pub use fields::{Fields, unsupported};
 pub use model::Model;
+pub use protocol::count_tokens;
 pub use reply::Reply;
 pub use routing::Routing;
+pub use thinking::{Generation, TemplateKwargs};
 pub use tokenizer::Tokenizer;
 pub use transcript::Transcript;

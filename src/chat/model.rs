@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 
 use super::grammar::Grammars;
 use super::tokenizer::EOS;
-use super::{Call, Events, TemplateKwargs, Tokenizer};
+use super::{Call, Events, Generation, TemplateKwargs, Tokenizer};
 use crate::engine::{Engine, Request, Shaper};
 use crate::error::{Error, Result};
 
@@ -21,6 +21,8 @@ pub struct Model {
     pub eos_ids: Vec<u32>,
     /// For chats that do not say whether, or how hard, to think.
     pub defaults: TemplateKwargs,
+    /// As `config.json` suggests. `defaults` may know better.
+    pub generation: Generation,
     pub tool_calls: Arc<CallCounts>,
     pub(super) grammars: Arc<Grammars>,
     /// On whose behalf sequences are submitted.
@@ -50,6 +52,7 @@ impl Model {
             tokenizer: tokenizer.map(Arc::new),
             eos_ids,
             defaults: TemplateKwargs::default(),
+            generation: Generation::default(),
             tool_calls: Arc::default(),
             grammars: Arc::default(),
             call: Call::new(String::new(), Arc::default()),

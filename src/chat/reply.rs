@@ -1,201 +1,149 @@
-//! The assistant's turn: the engine's tokens, parsed into Chat Completions chunks.
+//! Starting the assistant's turn, and the reply in progress that comes of it.
 
-use std::future::ready;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 
-use deepseek_recipe::openai::chat_completion::request::{
-    ChatCompletionRequest, ChatCompletionStreamOptions,
-};
-use deepseek_recipe::openai::chat_completion::response::{
-    ChatCompletionChunk as Chunk, ChatCompletionFinishReason as FinishReason,
-    ChatCompletionResponse as Response, ChatCompletionToolCallDelta as CallDelta,
-};
-use deepseek_recipe::request::ProtocolRequest;
-use deepseek_recipe::response::{Accumulate, ProtocolResponse};
-use deepseek_recipe::stream::{
-    CompletionUsage, InferenceChunk, InferenceFinishReason, InferenceTokenLogprob, PromptUsage,
-    StreamProcessor,
-};
-use deepseek_recipe_encoding::PromptEncoding;
-use deepseek_recipe_encoding::dsv4::DeepseekV4Encoding;
-use futures::stream::{self, BoxStream};
-use futures::{StreamExt, TryStreamExt};
-use serde::de::IgnoredAny;
+use deepseek_recipe::openai::chat_completion::response::ChatCompletionChunk;
+use deepseek_recipe::response::Accumulate;
+use deepseek_recipe::stream::{CompletionUsage, PromptUsage};
+use futures::TryStreamExt;
+use futures::stream::BoxStream;
 
-use super::tokenizer::BOS;
-use super::{Decoding, Fields, Model, Routing, conversation};
-use crate::engine::{Event, Finish, Request};
-use crate::error::{Error, Result};
+use super::conversation::{Calls, Chat};
+use super::grammar::{self, Format};
+use super::guide::{Guide, Reasoning};
+use super::markup::{DSML, END_OF_REASONING, LEAD_IN};
+use super::parser::Parser;
+use super::turn::Turn;
+use super::vocabulary::marker_id;
+use super::{Decoding, Fields, Model, Routing, call_grammar, unsupported};
+use crate::engine::Request;
+use crate::error::Result;
 
-/// A reply in progress. Dropping it cancels the request.
-pub struct Reply {
+/// A reply in progress, in one protocol's chunks. Dropping it cancels the request.
+pub struct Reply<C = ChatCompletionChunk> {
     /// Whether the client asked for chunks.
     pub stream: bool,
-    /// The role first. Last come either a finish reason and then the usage, or one error.
-    pub chunks: BoxStream<'static, Result<Chunk>>,
+    /// They end as the protocol ends a reply, or with one error.
+    pub chunks: BoxStream<'static, Result<C>>,
 }
 
-impl Reply {
-    /// Checks a Chat Completions body, encodes its prompt and hands it to the engine.
-    ///
-    /// Encoding a long prompt takes seconds, so this is not for an async thread.
-    pub fn start(model: &Model, mut fields: Fields) -> Result<Self> {
-        let tokenizer = model.tokenizer_for("chat")?;
-        let mut decoding = Decoding::take(&mut fields, model)?;
-        let mut routing = Routing::take(&mut fields, 1)?;
-        if decoding.n > 1 {
-            return Err(super::unsupported("`n` other than 1"));
-        }
-        let max_tokens = fields.take("max_completion_tokens")?.or(fields.take("max_tokens")?);
-        let logprobs = fields.take("logprobs")? == Some(true);
-        decoding.sampling.top_logprobs = fields.take("top_logprobs")?.unwrap_or(0);
-        if decoding.sampling.top_logprobs > 0 && !logprobs {
-            return Err(Error::Request("`top_logprobs` needs `logprobs: true`".into()));
-        }
-        let options: Option<ChatCompletionStreamOptions> = fields.take("stream_options")?;
-        let mut chat = conversation::convert(fields, model.defaults)?;
-        let with_usage = !chat.stream || options.and_then(|o| o.include_usage) == Some(true);
-        chat.response_options.include_usage = with_usage;
-
-        let rendered = DeepseekV4Encoding::new().render_conversation(&chat.conversation);
-        let prompt = tokenizer.encode_chat(&rendered, model.engine.limits().context)?;
-        let prompt_usage = PromptUsage { prompt_tokens: prompt.len(), prompt_cache_hit_tokens: 0 };
-        let request = Request { prompt, max_new_tokens: max_tokens, ..Request::default() };
-        let events = decoding.submit(model, &mut routing, 0, request)?.remove(0);
-
-        let mut silent_ids = decoding.stop_ids;
-        silent_ids.extend(model.eos_ids.iter().copied().chain(tokenizer.id(BOS)));
-        let ledger = Ledger { silent_ids, logprobs, with_usage, prompt_usage, ..Ledger::default() };
-        let before = Arc::new(Mutex::new(ledger));
-        let after = Arc::clone(&before);
-
-        let id = model.call.id();
-        let generator = ChatCompletionRequest::chunk_generator(&chat, id, model.name.clone());
-        chat.parsing_options.stop_sequences = decoding.stop_strings;
-        let input =
-            stream::iter([InferenceChunk::Ready { system_fingerprint: None, prompt_usage }])
-                .chain(events.filter_map(move |event| ready(lock(&before).for_parser(event))));
-        let chunks = StreamProcessor::new(generator, chat.parsing_options)
-            .with_tokenizer(Arc::clone(tokenizer))
-            .into_protocol_stream(input)
-            .map_err(|error| Error::Engine(error.to_string()))
-            .and_then(move |chunk| ready(lock(&after).for_client(chunk)))
-            .map_ok(|chunks| stream::iter(chunks).map(Ok))
-            .try_flatten();
-        Ok(Self { stream: chat.stream, chunks: chunks.boxed() })
-    }
-
+impl<C> Reply<C> {
     /// The sum of the chunks, so that a reply is the same whether it is streamed or not.
-    pub async fn whole(mut self) -> Result<Response> {
-        let mut whole = None;
+    pub(super) async fn sum<R: Accumulate<C>>(mut self, empty: fn(&C) -> R) -> Result<R> {
+        let mut sum = None;
         while let Some(chunk) = self.chunks.try_next().await? {
-            let empty =
-                || Response::new(chunk.id.clone(), chunk.model.clone(), chunk.created, 0, 0);
-            whole.get_or_insert_with(empty).accumulate(chunk);
+            sum.get_or_insert_with(|| empty(&chunk)).accumulate(chunk);
         }
-        Ok(whole.expect("a reply opens with a chunk for the role"))
+        Ok(sum.expect("a reply has a chunk to open it"))
     }
 }
 
-/// Watches both sides of the parser, which knows nothing of failures and does not count the
-/// tokens that have no text. The parser reads one token at a time, so the counts are exact.
-#[derive(Default)]
-struct Ledger {
-    /// Ids that the parser would spell out in the content.
-    silent_ids: Vec<u32>,
-    logprobs: bool,
-    with_usage: bool,
-    prompt_usage: PromptUsage,
-    tokens: usize,
-    reasoning_tokens: usize,
-    /// The name and the arguments of each call.
-    calls: Vec<(String, String)>,
-    failure: Option<Error>,
+/// How a chat's tokens are drawn.
+pub struct Drawing {
+    pub decoding: Decoding,
+    routing: Routing,
+    /// SGLang's spelling of one, which is not to apply to the reasoning.
+    format: Option<Format>,
+    pub max_tokens: Option<usize>,
+    pub logprobs: bool,
 }
 
-impl Ledger {
-    fn for_parser(&mut self, event: Event) -> Option<InferenceChunk> {
-        let finish_reason = match event {
-            Event::Prefilled(_) => return None,
-            Event::Token(token) => {
-                self.tokens += 1;
-                let logprob =
-                    InferenceTokenLogprob { logprob: token.logprob, top_logprobs: token.top };
-                let logprobs = self.logprobs.then(|| vec![logprob]);
-                let chunk = InferenceChunk::Tokens { token_ids: vec![token.id], logprobs };
-                return (!self.silent_ids.contains(&token.id)).then_some(chunk);
-            }
-            Event::Finished(Finish::Stop) => InferenceFinishReason::Stop,
-            Event::Finished(Finish::Length) => InferenceFinishReason::Length,
-            Event::Failed(error) => {
-                self.failure = Some(error);
-                return None;
-            }
+impl Drawing {
+    pub fn take(fields: &mut Fields, model: &Model, max_tokens: Option<usize>) -> Result<Self> {
+        model.tokenizer_for("chat")?;
+        let format = Format::take(fields)?;
+        let (decoding, routing) = (Decoding::take(fields, model)?, Routing::take(fields, 1)?);
+        Ok(Self { decoding, routing, format, max_tokens, logprobs: false })
+    }
+
+    /// For the protocols whose replies have no choices.
+    pub fn start_one(self, model: &Model, chat: &mut Chat) -> Result<Turn> {
+        match self.decoding.n {
+            1 => Ok(self.start(model, chat)?.remove(0)),
+            _ => Err(unsupported("`n` other than 1")),
+        }
+    }
+
+    /// Encodes the prompt, compiles any grammar, and hands each choice to the engine.
+    pub fn start(mut self, model: &Model, chat: &mut Chat) -> Result<Vec<Turn>> {
+        chat.wishes.format = Format::one_of(self.format.take(), chat.wishes.format.take())?;
+        let prompt = chat.prompt(model)?;
+        let prompt_usage = PromptUsage { prompt_tokens: prompt.len(), prompt_cache_hit_tokens: 0 };
+        self.decoding.guide = guide(model, chat, self.max_tokens)?;
+        let request = Request { prompt, max_new_tokens: self.max_tokens, ..Request::default() };
+        let choices = self.decoding.submit(model, &mut self.routing, 0, request)?;
+
+        let tokenizer = model.tokenizer_for("chat")?;
+        let tools = chat.request.conversation.tools.iter().map(|tool| tool.name.clone());
+        let (tools, stops) = (Arc::new(tools.collect()), &self.decoding.stop_strings);
+        let turn = |events| Turn {
+            events,
+            parser: Parser::new(Arc::clone(&tools), stops.clone(), chat.starts_in_reasoning()),
+            tokenizer: Arc::clone(tokenizer),
+            counts: Arc::clone(&model.tool_calls),
+            silent_ids: [&self.decoding.stop_ids[..], &model.eos_ids].concat(),
+            logprobs: self.logprobs,
+            usage: (
+                prompt_usage,
+                CompletionUsage { completion_tokens: 0, reasoning_tokens: Some(0) },
+            ),
         };
-        Some(InferenceChunk::Finish { finish_reason })
-    }
-
-    fn for_client(&mut self, mut chunk: Chunk) -> Result<Vec<Chunk>> {
-        let choice = &mut chunk.choices[0];
-        if matches!(choice.delta.reasoning_content, Some(Some(_))) {
-            self.reasoning_tokens = self.tokens;
-        }
-        for delta in choice.delta.tool_calls.iter().flatten() {
-            match delta {
-                CallDelta::Start { call, .. } => {
-                    self.calls.push((call.function.name.clone(), String::new()));
-                }
-                CallDelta::Arguments { index, function } => {
-                    self.calls[*index as usize].1.push_str(&function.arguments);
-                }
-            }
-        }
-        let Some(reason) = &mut choice.finish_reason else { return Ok(vec![chunk]) };
-        if let Some(error) = self.failure.take() {
-            return Err(error);
-        }
-        if *reason == FinishReason::ToolCalls {
-            *reason = self.judge_calls()?;
-        }
-        // The library puts the usage beside the finish reason; OpenAI gives it a chunk of its own.
-        chunk.usage = self.with_usage.then_some(None);
-        let usage = self.with_usage.then(|| self.usage_after(&chunk));
-        Ok([chunk].into_iter().chain(usage).collect())
-    }
-
-    /// The parser copies arguments without reading them, so a broken call would pass as good.
-    fn judge_calls(&self) -> Result<FinishReason> {
-        for (name, arguments) in &self.calls {
-            match serde_json::from_str::<IgnoredAny>(arguments) {
-                Ok(_) => {}
-                Err(error) if error.is_eof() => return Ok(FinishReason::Length),
-                Err(error) => {
-                    return Err(Error::Engine(format!(
-                        "the model called `{name}` with arguments that are not JSON: {error}"
-                    )));
-                }
-            }
-        }
-        Ok(FinishReason::ToolCalls)
-    }
-
-    fn usage_after(&self, last: &Chunk) -> Chunk {
-        let completion = CompletionUsage {
-            completion_tokens: self.tokens,
-            reasoning_tokens: Some(self.reasoning_tokens),
-        };
-        Chunk {
-            id: last.id.clone(),
-            object: last.object,
-            created: last.created,
-            model: last.model.clone(),
-            system_fingerprint: None,
-            choices: Vec::new(),
-            usage: Some(Some((self.prompt_usage, completion).into())),
-        }
+        Ok(choices.into_iter().map(turn).collect())
     }
 }
 
-fn lock(ledger: &Mutex<Ledger>) -> MutexGuard<'_, Ledger> {
-    ledger.lock().expect("only one task uses a ledger, and a panic ends that task")
+/// `None` when the model may write what it likes.
+pub(super) fn guide(
+    model: &Model,
+    chat: &Chat,
+    max_tokens: Option<usize>,
+) -> Result<Option<Guide>> {
+    let (tokenizer, wishes) = (model.tokenizer_for("chat")?, &chat.wishes);
+    if wishes.continues && wishes.format.is_some() {
+        return Err(unsupported("a format for a continued message"));
+    }
+    let mut tools: Vec<_> = chat.request.conversation.tools.iter().collect();
+    // The prompt still lists them all, so that it begins as the conversation's earlier ones did.
+    if let Calls::Named(name) = &wishes.calls {
+        tools.retain(|tool| tool.name == *name);
+    }
+    let required = wishes.calls != Calls::Optional;
+    let binds = required || wishes.format.is_some();
+    let watched = tools.iter().any(|tool| wishes.one_call || tool.strict == Some(true));
+    // A budget that leaves no room for an answer, as Claude Code's does, needs no enforcing.
+    let budget = wishes.thinking.as_ref().and_then(|thinking| thinking.budget);
+    let budget =
+        budget.filter(|budget| budget.saturating_add(1) < max_tokens.unwrap_or(usize::MAX));
+    if !binds && !watched && budget.is_none() {
+        return Ok(None);
+    }
+
+    let dsml = marker_id(tokenizer, DSML)?;
+    let mut guide = Guide { binds, ..Guide::default() };
+    let answer = wishes.format.as_ref().filter(|_| !required).map(Format::lark).transpose()?;
+    if !tools.is_empty() {
+        guide.opener = [tokenizer.encode_plain(LEAD_IN)?, vec![dsml]].concat();
+    }
+    if !tools.is_empty() && (binds || watched) {
+        let start = answer.map_or("calls".into(), |answer| format!("calls | {answer}"));
+        let parallel = !wishes.one_call && !matches!(wishes.calls, Calls::Named(_));
+        let compile = |all_typed| {
+            let rules = call_grammar::rules(&tools, dsml, parallel, all_typed)?;
+            grammar::compile(model, format!("start: {start}\n{rules}"))
+        };
+        // A schema that is not strict is no reason to refuse a request.
+        guide.matcher = Some(match compile(required) {
+            Err(_) if required => compile(false),
+            compiled => compiled,
+        }?);
+    } else if let Some(answer) = answer {
+        guide.matcher = Some(grammar::compile(model, format!("start: {answer}"))?);
+    }
+    if chat.starts_in_reasoning() {
+        let mut escapes = if binds { model.eos_ids.clone() } else { Vec::new() };
+        escapes.extend((binds && tools.is_empty()).then_some(dsml));
+        let end_id = marker_id(tokenizer, END_OF_REASONING)?;
+        guide.reasoning = Some(Reasoning { end_id, budget: budget.unwrap_or(usize::MAX), escapes });
+    }
+    Ok(Some(guide))
 }

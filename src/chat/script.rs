@@ -41,8 +41,17 @@ pub fn ids(text: &str) -> Vec<u32> {
 
 /// The model runs one request at a time.
 pub fn model(ids: Vec<u32>, then: Then) -> (Model, Arc<Mutex<Seen>>) {
+    model_with(demo_tokenizer(), 2048, ids, then)
+}
+
+pub fn model_with(
+    tokenizer: Tokenizer,
+    vocab: usize,
+    ids: Vec<u32>,
+    then: Then,
+) -> (Model, Arc<Mutex<Seen>>) {
     let limits = Limits {
-        vocab: 2048,
+        vocab,
         context: CONTEXT,
         slots: 1,
         pages: CONTEXT / PAGE_TOKENS,
@@ -52,7 +61,7 @@ pub fn model(ids: Vec<u32>, then: Then) -> (Model, Arc<Mutex<Seen>>) {
     let seen = Arc::default();
     let script = Script { ids, then, seen: Arc::clone(&seen), queued: VecDeque::new() };
     let engine = Engine::spawn(Box::new(script), limits).unwrap();
-    (Model::new("scripted", engine, Some(demo_tokenizer()), &[]), seen)
+    (Model::new("scripted", engine, Some(tokenizer), &[]), seen)
 }
 
 struct Script {

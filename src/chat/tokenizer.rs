@@ -1,11 +1,9 @@
 //! A checkpoint's `tokenizer.json`.
 
-use deepseek_recipe::stream::StreamTokenizer;
 use deepseek_recipe_encoding::{PromptTokenizer, RenderedPrompt, TokenizerEncoder};
 
 use crate::error::{Error, Result};
 
-pub const BOS: &str = "<｜begin▁of▁sentence｜>";
 pub const EOS: &str = "<｜end▁of▁sentence｜>";
 const SLICE_BYTES: usize = 32 << 10;
 
@@ -34,6 +32,12 @@ impl Tokenizer {
         self.full.token_to_id(token)
     }
 
+    /// A token as `tokenizer.json` spells it, and whether it is one of the added ones.
+    pub(super) fn spelling(&self, id: u32) -> Option<(String, bool)> {
+        let added = self.full.get_added_vocabulary().get_added_tokens_decoder();
+        Some((self.full.id_to_token(id)?, added.contains_key(&id)))
+    }
+
     /// Encodes a raw prompt, in which the spelling of a marker is that marker.
     pub fn encode(&self, text: &str, context: usize) -> Result<Vec<u32>> {
         self.check_size(text, context)?;
@@ -53,7 +57,8 @@ impl Tokenizer {
 
     /// An id beyond the tokenizer's vocabulary has no text.
     pub fn decode(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String> {
-        self.decode_ids(ids, skip_special_tokens)
+        self.full
+            .decode(ids, skip_special_tokens)
             .map_err(|error| Error::Engine(format!("cannot decode the reply: {error}")))
     }
 
@@ -80,22 +85,6 @@ impl Tokenizer {
             }
         }
         Ok(())
-    }
-}
-
-/// Leaves out `count_tokens`, with which the parser would encode all of a reply's reasoning again
-/// on an async thread.
-impl StreamTokenizer for Tokenizer {
-    fn decode_ids(&self, ids: &[u32], skip_special_tokens: bool) -> Result<String, String> {
-        self.full.decode_ids(ids, skip_special_tokens)
-    }
-
-    fn id_to_token(&self, id: u32) -> Option<String> {
-        StreamTokenizer::id_to_token(&self.full, id)
-    }
-
-    fn is_special_token(&self, id: u32) -> bool {
-        self.full.is_special_token(id)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Tokenizer;
-use super::vocabulary::Piece;
+use super::vocabulary::{Piece, unfinished};
 use crate::error::Result;
 
 pub struct Transcript {
@@ -47,9 +47,7 @@ impl Transcript {
             Piece::Text(bytes) => bytes,
             Piece::Marker(_) => self.tokenizer.decode(&[id], self.skip_special_tokens)?.into(),
         });
-        let last = self.pending.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let unfinished = str::from_utf8(last).is_err_and(|error| error.error_len().is_none());
-        self.decode(self.pending.len() - if unfinished { last.len() } else { 0 });
+        self.decode(self.pending.len() - unfinished(&self.pending));
 
         let (held, stops) = (&self.held, &self.stop_strings);
         if let Some((at, stop)) = stops.iter().filter_map(|s| Some((held.find(s)?, s))).min() {

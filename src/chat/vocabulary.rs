@@ -1,7 +1,5 @@
 //! What each token stands for, byte by byte.
 
-use deepseek_recipe::stream::StreamTokenizer;
-
 use super::Tokenizer;
 use crate::error::{Error, Result};
 
@@ -17,10 +15,9 @@ pub enum Piece {
 impl Piece {
     /// An id beyond the tokenizer's vocabulary is empty text.
     pub fn of(tokenizer: &Tokenizer, id: u32) -> Self {
-        let spelling = tokenizer.id_to_token(id).unwrap_or_default();
-        match tokenizer.is_special_token(id) {
-            true => Self::Marker(spelling),
-            false => Self::Text(spelling.chars().map(byte).collect()),
+        match tokenizer.spelling(id).unwrap_or_default() {
+            (spelling, true) => Self::Marker(spelling),
+            (spelling, false) => Self::Text(spelling.chars().map(byte).collect()),
         }
     }
 
@@ -45,4 +42,13 @@ fn byte(letter: char) -> u8 {
 pub fn marker_id(tokenizer: &Tokenizer, spelling: &str) -> Result<u32> {
     let missing = || Error::Request(format!("tokenizer.json has no `{spelling}`"));
     tokenizer.id(spelling).ok_or_else(missing)
+}
+
+/// How many of the last bytes may yet become a character.
+pub fn unfinished(bytes: &[u8]) -> usize {
+    let tail = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    match std::str::from_utf8(tail) {
+        Err(error) if error.error_len().is_none() => tail.len(),
+        _ => 0,
+    }
 }

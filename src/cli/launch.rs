@@ -4,7 +4,7 @@ use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::source::Source;
-use crate::chat::Model;
+use crate::chat::{Generation, Model};
 use crate::engine::{DeviceChoice, Engine, Options};
 use crate::error::Result;
 
@@ -108,7 +108,11 @@ impl Launch {
                 bar.finish_and_clear();
             }
         })?;
-        Ok(Model::new(self.model_name(), engine, tokenizer, &checkpoint.config().eos_token_id))
+        let config = checkpoint.config();
+        let mut model = Model::new(self.model_name(), engine, tokenizer, &config.eos_token_id);
+        model.generation =
+            if config.is_preview { Generation::Preview } else { Generation::Official };
+        Ok(model)
     }
 
     pub fn model_name(&self) -> &str {

@@ -43,6 +43,8 @@ pub struct Config {
     pub eos_token_id: Vec<u32>,
     /// The format of random routed experts. Stored experts are told apart by their tensors.
     pub nvfp4_experts: bool,
+    /// Whether it knows each reasoning effort by the words of the April 2026 preview.
+    pub is_preview: bool,
 }
 
 /// YaRN's stretch of the slow rotary frequencies.
@@ -109,6 +111,7 @@ impl Config {
             rope_scaling: rope_scaling(&keys)?,
             eos_token_id: eos_token_ids(&keys, vocab_size)?,
             nvfp4_experts: nvfp4_experts(&keys)?,
+            is_preview: is_preview(&keys)?,
         })
     }
 
@@ -220,6 +223,16 @@ fn eos_token_ids(keys: &Keys, vocab_size: usize) -> Result<Vec<u32>> {
 fn nvfp4_experts(keys: &Keys) -> Result<bool> {
     let quantization = keys.section("quantization_config")?;
     Ok(quantization.and_then(|keys| keys.get("moe_quant_algo")).is_some_and(|algo| algo == "NVFP4"))
+}
+
+/// SGLang's key decides. Without it, the draft blocks that came with the 0731 checkpoints do.
+fn is_preview(keys: &Keys) -> Result<bool> {
+    const KEY: &str = "dsv4_reasoning_effort_profile";
+    match keys.get(KEY).map(Value::as_str) {
+        None => Ok(keys.get("dspark_block_size").is_none()),
+        Some(Some(profile @ ("preview" | "official"))) => Ok(profile == "preview"),
+        Some(_) => Err(keys.refuse(KEY, "\"preview\" or \"official\"")),
+    }
 }
 
 /// One JSON object, read so that every refusal names the key, its value and what would do.

@@ -16,8 +16,8 @@ const MAX_MESSAGE_BYTES: usize = 2000;
 
 #[derive(Debug, Clone)]
 pub struct ApiError {
-    status: StatusCode,
-    code: &'static str,
+    pub status: StatusCode,
+    pub code: &'static str,
     pub message: String,
 }
 

@@ -68,7 +68,10 @@ pub async fn server(State(server): State<Server>) -> Answer {
         "disaggregation_mode": mode,
         "disaggregation_transfer_backend": backend,
         "disaggregation_bootstrap_port": split.bootstrap_port,
-        "default_chat_template_kwargs": {"thinking": model.defaults.thinks().unwrap_or(false)},
+        "default_chat_template_kwargs": {
+            "thinking": model.defaults.thinks().unwrap_or(false),
+            "checkpoint_generation": model.defaults.checkpoint_generation.unwrap_or(model.generation),
+        },
     })))
 }
 

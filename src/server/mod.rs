@@ -12,8 +12,10 @@ mod generate;
 mod generation;
 mod health;
 mod info;
+mod messages;
 mod metrics;
 mod prompts;
+mod responses;
 mod sse;
 #[cfg(test)]
 mod tests;
@@ -25,7 +27,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::{Method, StatusCode, Uri};
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use tokio::net::{TcpListener, TcpStream};
@@ -77,6 +79,9 @@ impl Server {
         let guarded = Router::new()
             .route("/v1/chat/completions", post(chat::route))
             .route("/v1/completions", post(completions::route))
+            .route("/v1/messages", post(messages::route))
+            .route("/v1/messages/count_tokens", post(messages::count_tokens))
+            .route("/v1/responses", post(responses::route))
             .route("/generate", post(generate::route))
             .route("/tokenize", post(info::tokenize))
             .route("/abort_request", post(calls::abort))
@@ -96,6 +101,7 @@ impl Server {
             .method_not_allowed_fallback(async |method, uri| {
                 no_route(StatusCode::METHOD_NOT_ALLOWED, &method, &uri)
             })
+            .layer(from_fn(messages::reshape_errors))
             .layer(from_fn_with_state(self.clone(), calls::track))
             .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
             .with_state(self.clone());

@@ -1,6 +1,7 @@
 //! What the routes do when the engine or the client misbehaves, which takes a scripted engine.
 
 mod operations;
+mod protocols;
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};

@@ -5,8 +5,25 @@ use serde_json::{Value, json};
 use crate::demo::{cases, meaning};
 use crate::program::{CHAT, GREETING, Server, chat, merged};
 
-fn content(reply: &Value) -> &str {
+pub fn content(reply: &Value) -> &str {
     reply["choices"][0]["message"]["content"].as_str().unwrap()
+}
+
+pub fn weather_schema() -> Value {
+    json!({"type": "object", "properties": {"location": {"type": "string"}}, "required": ["location"]})
+}
+
+/// A request's stream, in a protocol that names each event after its `type` and has no `[DONE]`.
+pub fn events(server: &Server, path: &str, body: &Value) -> Vec<Value> {
+    let body = merged(body.clone(), json!({"stream": true})).to_string();
+    let text = server.request("POST", path).send_string(&body).unwrap().into_string().unwrap();
+    let event = |event: &str| {
+        let (name, data) = event.split_once("\ndata: ").expect(event);
+        let data: Value = data.parse().unwrap();
+        assert_eq!(name.strip_prefix("event: "), data["type"].as_str());
+        data
+    };
+    text.split_terminator("\n\n").filter(|event| !event.starts_with(':')).map(event).collect()
 }
 
 /// The message that a client builds from a stream's deltas.
@@ -55,7 +72,11 @@ fn a_streamed_reply_adds_up_to_the_unstreamed_one() {
         assert_eq!(deltas[0]["choices"][0]["delta"]["role"], "assistant");
         assert!(deltas.iter().all(|chunk| chunk["choices"][0]["finish_reason"].is_null()));
         assert_eq!(finish["choices"][0]["finish_reason"], whole["choices"][0]["finish_reason"]);
-        assert_eq!((&usage["choices"], &usage["usage"]), (&json!([]), &whole["usage"]));
+        assert_eq!(usage["choices"], json!([]));
+        // The two may differ in what they found in the cache.
+        for count in ["prompt_tokens", "completion_tokens", "completion_tokens_details"] {
+            assert_eq!(usage["usage"][count], whole["usage"][count]);
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use crate::program::{CHAT, Server, chat};
 #[test]
 fn a_bad_chat_is_refused_with_the_name_of_its_field() {
     let server = Server::demo();
-    let tool = |strict| json!([{"type": "function", "function": {"name": "f", "strict": strict}}]);
+    let tool = |schema| json!([{"type": "function", "function": {"name": "f", "strict": true, "parameters": schema}}]);
     for (fields, words) in [
         (json!({"messages": null}), "messages"),
         (json!({"messages": []}), "messages"),
@@ -24,14 +24,14 @@ fn a_bad_chat_is_refused_with_the_name_of_its_field() {
         (json!({"top_logprobs": 2}), "`logprobs: true`"),
         (json!({"logprobs": true, "top_logprobs": 21}), "at most 20"),
         (json!({"chat_template_kwargs": {"thinking": 1}}), "`chat_template_kwargs.thinking`"),
-        (json!({"n": 2}), "`n` other than 1 is not supported"),
+        (json!({"n": 129}), "`n` is 129"),
         (json!({"presence_penalty": 2.5}), "`presence_penalty`"),
-        (json!({"logit_bias": {"5": 101}}), "`logit_bias`"),
-        (json!({"response_format": {"type": "json_object"}}), "`response_format`"),
-        (json!({"tools": tool(false), "tool_choice": "required"}), "`tool_choice`"),
-        (json!({"tools": tool(false), "parallel_tool_calls": false}), "`parallel_tool_calls"),
-        (json!({"tools": tool(true)}), "`strict: true`"),
-        (json!({"thinking": {"type": "enabled", "budget_tokens": 9}}), "`thinking.budget_tokens`"),
+        (json!({"logit_bias": {"5": 101}}), "`logit_bias.5` is 101"),
+        (json!({"response_format": {"type": "yaml"}}), "`response_format.type`"),
+        (json!({"tool_choice": "required"}), "there are no tools"),
+        (json!({"tools": tool(json!({"type": "string"}))}), "`f` must be a JSON Schema of type"),
+        (json!({"tools": tool(json!({"not": {}}))}), "`f` has `not` at its top level"),
+        (json!({"guided_json": {}}), "`guided_json` is not supported"),
     ] {
         server.assert_refuses(CHAT, &chat("Hello!", fields), words);
     }

@@ -7,5 +7,7 @@ mod demo;
 mod errors;
 mod generate;
 mod hub;
+mod messages;
 mod operations;
 mod program;
+mod responses;

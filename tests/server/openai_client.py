@@ -1,49 +1,83 @@
-"""Takes the `openai` client through a whole tool loop with the demo model, streamed and not.
+"""Takes the `openai` client through whole tool loops with the demo model: chats and responses, streamed and not.
 
 usage: openai_client.py BINARY [SERVER FLAG...]
 """
 
 import json
+from itertools import product
 from typing import Any
 
 import openai
 from launch import demo_cases, server_from_arguments
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
 # The demo model is surest of the definitions that it was trained on.
 TOOLS = next(case["request"]["tools"] for case in demo_cases() if case["kind"] == "weather")
+QUESTION = {"role": "user", "content": "What is the weather in Paris and Oslo?"}
+CALLS = [("get_weather", {"location": "Paris"}), ("get_weather", {"location": "Oslo"})]
+RESULTS = ["It is rainy.", "It is sunny."]
+ANSWER = "The tool says: It is sunny."
 
 
-def complete(client: openai.OpenAI, messages: list[Any], stream: bool) -> ChatCompletion:
+def chat_loop(client: openai.OpenAI, effort: str, stream: bool) -> None:
+    messages: list[Any] = [QUESTION]
     model = client.models.list().data[0].id
-    request: dict[str, Any] = {"model": model, "messages": messages, "tools": TOOLS, "temperature": 0}
-    if not stream:
-        return client.chat.completions.create(**request)
-    with client.chat.completions.stream(**request, stream_options={"include_usage": True}) as events:
-        return events.get_final_completion()
+    request: dict[str, Any] = {"model": model, "tools": TOOLS, "temperature": 0, "reasoning_effort": effort}
 
+    def complete() -> ChatCompletion:
+        if not stream:
+            return client.chat.completions.create(messages=messages, **request)
+        with client.chat.completions.stream(
+            messages=messages, stream_options={"include_usage": True}, **request
+        ) as events:
+            return events.get_final_completion()
 
-def tool_loop(client: openai.OpenAI, stream: bool) -> None:
-    messages: list[Any] = [{"role": "user", "content": "What is the weather in Paris?"}]
-    reply = complete(client, messages, stream)
+    reply = complete()
     choice = reply.choices[0]
     assert choice.finish_reason == "tool_calls" and reply.usage and reply.usage.completion_tokens > 0, reply
-    [call] = choice.message.tool_calls or []
-    assert call.type == "function", call
-    assert (call.function.name, json.loads(call.function.arguments)) == ("get_weather", {"location": "Paris"}), call
+    assert bool(choice.message.to_dict().get("reasoning_content")) == (effort != "none"), reply
+    calls = [call for call in choice.message.tool_calls or [] if call.type == "function"]
+    assert [(call.function.name, json.loads(call.function.arguments)) for call in calls] == CALLS, reply
 
-    messages += [choice.message, {"role": "tool", "tool_call_id": call.id, "content": "It is sunny."}]
-    choice = complete(client, messages, stream).choices[0]
-    assert (choice.finish_reason, choice.message.content) == ("stop", "The tool says: It is sunny."), choice
+    messages.append(choice.message)
+    for call, result in zip(calls, RESULTS, strict=True):
+        messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+    choice = complete().choices[0]
+    assert (choice.finish_reason, choice.message.content) == ("stop", ANSWER), choice
+
+
+def responses_loop(client: openai.OpenAI, effort: str, stream: bool) -> None:
+    items: list[Any] = [QUESTION]
+    tools = [{"type": "function", **tool["function"]} for tool in TOOLS]
+    request: dict[str, Any] = {"model": "default", "tools": tools, "temperature": 0, "reasoning": {"effort": effort}}
+
+    def respond() -> Response:
+        if not stream:
+            return client.responses.create(input=items, **request)
+        with client.responses.stream(input=items, **request) as events:
+            return events.get_final_response()
+
+    reply = respond()
+    assert reply.status == "completed" and reply.usage and reply.usage.output_tokens > 0, reply
+    assert (reply.output[0].type == "reasoning") == (effort != "none"), reply
+    calls = [item for item in reply.output if item.type == "function_call"]
+    assert [(call.name, json.loads(call.arguments)) for call in calls] == CALLS, reply
+
+    items += reply.output
+    for call, result in zip(calls, RESULTS, strict=True):
+        items.append({"type": "function_call_output", "call_id": call.call_id, "output": result})
+    reply = respond()
+    assert reply.output_text == ANSWER, reply
 
 
 def main() -> None:
     with server_from_arguments() as url:
         no_proxy = openai.DefaultHttpxClient(trust_env=False)
         client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=no_proxy)
-        for stream in (False, True):
-            tool_loop(client, stream)
-            print(f"the tool loop is complete with stream={stream}")
+        for loop, effort, stream in product((chat_loop, responses_loop), ("none", "low"), (False, True)):
+            loop(client, effort, stream)
+            print(f"{loop.__name__} is complete with {effort=} and {stream=}")
 
 
 if __name__ == "__main__":

@@ -69,6 +69,16 @@ fn the_quantization_config_tells_nvfp4_experts() {
 }
 
 #[test]
+fn draft_blocks_tell_a_later_checkpoint_unless_the_profile_is_given() {
+    const PROFILE: &str = "dsv4_reasoning_effort_profile";
+    let mut later = with("dspark_block_size", json!(5));
+    assert!(parse(&flash()).is_preview && !parse(&later).is_preview);
+    later[PROFILE] = "preview".into();
+    assert!(parse(&later).is_preview && !parse(&with(PROFILE, json!("official"))).is_preview);
+    assert!(refusal(&with(PROFILE, json!(731))).contains(PROFILE));
+}
+
+#[test]
 fn unknown_keys_crlf_and_a_byte_order_mark_are_accepted() {
     let text = format!("\u{feff}{:#}", with("dspark_block_size", json!(5))).replace('\n', "\r\n");
     assert_eq!(Config::from_json(&text).unwrap().hidden_size, 4096);

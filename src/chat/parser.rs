@@ -1,0 +1,199 @@
+//! A reply's reasoning, answer and tool calls.
+//!
+//! deepseek-recipe's parser skips what it does not expect and says nothing, so it can neither tell
+//! a good call from a garbled one nor count a repair. This one feeds the same chunk generators.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use deepseek_recipe::stream::{FinishReason, OutputChunk, TokenLogprob};
+
+use super::arguments::{Arguments, excerpt};
+use super::markup::{END_OF_REASONING, Item, LEAD_IN, Lexer, Tag};
+use super::vocabulary::Piece;
+
+/// How a reply's markup departed from the template.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Faults {
+    pub malformed: bool,
+    pub repaired: bool,
+    pub stray_marker: bool,
+}
+
+#[derive(Default)]
+pub struct Parser {
+    /// With none, calls are left out of the reply.
+    tools: Arc<HashSet<String>>,
+    stops: Vec<String>,
+    pub in_reasoning: bool,
+    /// The stop string that ended the answer.
+    pub stopped_at: Option<String>,
+    pub faults: Faults,
+    /// What has been parsed and not yet taken.
+    pub chunks: Vec<OutputChunk>,
+
+    lexer: Lexer,
+    /// The end of the answer, which may yet turn out to be a stop string.
+    unsettled: String,
+    /// Of the tokens whose text has not been passed on.
+    logprobs: Vec<TokenLogprob>,
+    in_block: bool,
+    after_tag: bool,
+    call: Option<Arguments>,
+    has_calls: bool,
+    /// Whether a tag outside the calls was missing, misspelt or out of place.
+    damaged: bool,
+}
+
+impl Parser {
+    pub fn new(tools: Arc<HashSet<String>>, stops: Vec<String>, in_reasoning: bool) -> Self {
+        Self { tools, stops, in_reasoning, ..Self::default() }
+    }
+
+    /// The error says what is wrong with a call, and ends the reply.
+    pub fn push(&mut self, piece: Piece, logprob: Option<TokenLogprob>) -> Result<(), String> {
+        self.logprobs.extend(logprob.filter(|_| matches!(piece, Piece::Text(_))));
+        let items = self.lexer.push(piece);
+        self.read(items)
+    }
+
+    /// `at_limit` says that the reply was cut short, and did not end by itself.
+    pub fn finish(&mut self, at_limit: bool) -> Result<FinishReason, String> {
+        let mut items = Vec::new();
+        let (held, tag) = self.lexer.interrupt(&mut items);
+        let in_markup = self.call.is_some() || self.in_block || (at_limit && held == LEAD_IN);
+        items.extend((!in_markup && !held.is_empty()).then_some(Item::Text(held)));
+        self.read(items)?;
+        if self.stopped_at.is_some() {
+            return Ok(FinishReason::StopSequence);
+        }
+        self.settle(self.unsettled.len());
+
+        let begun = tag.as_ref().is_some_and(|tag| !tag.closes) || self.call.is_some();
+        let cut_off = begun || (self.in_block && !self.has_calls);
+        if self.tools.is_empty() {
+            self.faults.malformed |= tag.is_some();
+        } else if at_limit || cut_off {
+            self.faults.malformed = !at_limit;
+            return Ok(FinishReason::Length);
+        } else if self.has_calls {
+            self.faults.repaired = self.damaged || self.in_block;
+            return Ok(FinishReason::ToolCalls);
+        } else {
+            self.faults.malformed = self.damaged || tag.is_some();
+        }
+        Ok(if at_limit { FinishReason::Length } else { FinishReason::Stop })
+    }
+
+    fn read(&mut self, items: Vec<Item>) -> Result<(), String> {
+        for item in items {
+            if self.stopped_at.is_none() {
+                self.item(item).inspect_err(|_| self.faults.malformed = true)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn item(&mut self, item: Item) -> Result<(), String> {
+        if self.call.is_some() || !matches!(item, Item::Text(_)) {
+            self.settle(self.unsettled.len());
+            self.logprobs.clear();
+        }
+        match (&mut self.call, item) {
+            (Some(call), item) => {
+                let arguments = call.push(item).map_err(|problem| {
+                    format!("the model called `{}` with {problem}", call.tool)
+                })?;
+                if !arguments.is_empty() {
+                    self.chunks.push(OutputChunk::ToolCallArgumentsDelta { arguments });
+                }
+                self.call.take_if(|call| call.complete);
+            }
+            (None, Item::Text(text)) => self.text(&text)?,
+            (None, Item::Marker(marker)) if marker == END_OF_REASONING && self.in_reasoning => {
+                self.in_reasoning = false;
+            }
+            (None, Item::Marker(_)) => self.faults.stray_marker = true,
+            (None, Item::Tag(tag)) => self.tag(&tag)?,
+        }
+        Ok(())
+    }
+
+    /// Takes a tag outside any call.
+    fn tag(&mut self, tag: &Tag) -> Result<(), String> {
+        self.after_tag = true;
+        let body = tag.body.as_str();
+        let is_inner = body.contains("name=") || body.starts_with("parameter");
+        if self.tools.is_empty() {
+            self.faults.malformed = true;
+            // Reasoning may speak of a tag and go on.
+            self.in_reasoning &= !is_inner;
+            self.in_block = is_inner || !tag.closes;
+        } else if is_inner {
+            let name = body.strip_prefix("invoke name=\"").and_then(|name| name.strip_suffix('"'));
+            let Some(name) = name.filter(|_| !tag.closes) else {
+                return Err(format!("the model began a tool call with `{}`", excerpt(body)));
+            };
+            if !self.tools.contains(name) {
+                return Err(format!("the model called `{}`, which is not a tool", excerpt(name)));
+            }
+            self.damaged |= tag.damaged || self.in_reasoning || !self.in_block;
+            (self.in_reasoning, self.has_calls) = (false, true);
+            self.call = Some(Arguments::new(name));
+            self.chunks.push(OutputChunk::ToolCallBegin);
+            self.chunks.push(OutputChunk::ToolCallNamed { tool_name: name.into() });
+        } else {
+            let in_place = tag.closes == self.in_block && tag.closes == self.has_calls;
+            self.damaged |= tag.damaged || body != "tool_calls" || !in_place;
+            self.in_block = !tag.closes;
+        }
+        Ok(())
+    }
+
+    /// Takes text outside any call.
+    fn text(&mut self, text: &str) -> Result<(), String> {
+        let text = if self.after_tag { text.trim_start() } else { text };
+        if text.is_empty() {
+            self.logprobs.clear();
+        } else if self.in_reasoning {
+            (self.in_block, self.after_tag) = (false, false);
+            let logprobs = self.take_logprobs();
+            self.chunks.push(OutputChunk::Reasoning { content: text.into(), logprobs });
+        } else if self.in_block && !self.tools.is_empty() {
+            // It is most likely a call whose tags have lost their markers.
+            return Err("the model wrote text where a tool call belongs".into());
+        } else if self.in_block || self.has_calls {
+            self.damaged = true;
+            self.logprobs.clear();
+        } else {
+            self.after_tag = false;
+            self.answer(text);
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, text: &str) {
+        self.unsettled.push_str(text);
+        let tail = self.unsettled.as_str();
+        // The match that ends first wins, so that token boundaries do not decide between two.
+        let found = |stop: &String| tail.find(stop).map(|at| (at + stop.len(), at));
+        if let Some((end, at)) = self.stops.iter().filter_map(found).min() {
+            self.stopped_at = Some(tail[at..end].into());
+            return self.settle(at);
+        }
+        let may_stop = |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&tail[at..]));
+        self.settle(tail.char_indices().map(|(at, _)| at).find(may_stop).unwrap_or(tail.len()));
+    }
+
+    fn settle(&mut self, bytes: usize) {
+        if bytes > 0 {
+            let (content, logprobs) =
+                (self.unsettled.drain(..bytes).collect(), self.take_logprobs());
+            self.chunks.push(OutputChunk::Content { content, logprobs });
+        }
+    }
+
+    fn take_logprobs(&mut self) -> Option<Arc<[TokenLogprob]>> {
+        (!self.logprobs.is_empty()).then(|| std::mem::take(&mut self.logprobs).into())
+    }
+}

@@ -1,0 +1,236 @@
+//! Grammars: what they let through, and that whatever they let through is right.
+
+use rand::prelude::*;
+use serde_json::{Value, json};
+
+use super::shaping::allows;
+use super::{ask, block, calls, greeting, invoke, merged};
+use crate::chat::protocol::chat_completions::convert;
+use crate::chat::script::{self, EOS_ID, Then, ids};
+use crate::chat::{Decoding, Model, reply};
+use crate::engine::Shaper;
+use crate::error::Result;
+
+pub fn shaper(model: &Model, fields: &Value) -> Result<Box<dyn Shaper>> {
+    let mut decoding = Decoding::take(&mut greeting(json!({})), model)?;
+    decoding.guide = reply::guide(model, &convert(model, greeting(fields.clone()))?, None)?;
+    Ok(decoding.shaper(model.engine.limits().vocab).expect("the request has a constraint"))
+}
+
+fn model() -> Model {
+    script::model(Vec::new(), Then::Eos).0
+}
+
+/// Whether the model could write `output` and end.
+pub fn permits(mut shaper: Box<dyn Shaper>, output: &[u32]) -> bool {
+    let mut step = |token| {
+        allows(&shaper.shape().unwrap(), token) && (token == EOS_ID || shaper.accept(token).is_ok())
+    };
+    output.iter().all(|&token| step(token)) && step(EOS_ID)
+}
+
+fn assert_permits(fields: &Value, cases: &[(String, bool)]) {
+    let model = model();
+    for (output, expected) in cases {
+        assert_eq!(permits(shaper(&model, fields).unwrap(), &ids(output)), *expected, "{output}");
+    }
+}
+
+fn schema() -> Value {
+    json!({
+        "type": "object",
+        "properties": {
+            "path": {"type": "string", "description": "Where."},
+            "line": {"type": "integer", "minimum": 1, "maximum": 99},
+            "mode": {"$ref": "#/$defs/mode"},
+            "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+            "code": {"type": "string", "pattern": "^[A-C]{2}$"},
+            "more": {"type": "array", "items": {"$ref": "#/$defs/mode"}, "maxItems": 2},
+        },
+        "required": ["line", "path"],
+        "additionalProperties": false,
+        "$defs": {"mode": {"type": "string", "enum": ["read", "a \"b\""]}},
+    })
+}
+
+fn tools(strict: bool) -> Value {
+    json!({"tools": [
+        {"type": "function", "function": {"name": "open", "parameters": schema(), "strict": strict}},
+        {"type": "function", "function": {"name": "close"}},
+    ]})
+}
+
+fn open(more: &[(&str, &str)]) -> String {
+    invoke("open", &[&[("path", "a.</"), ("line", "=7")], more].concat())
+}
+
+#[test]
+fn a_required_call_is_held_to_its_schema_in_any_order_of_parameters() {
+    let fields = merged(tools(true), json!({"tool_choice": "required"}));
+    assert_permits(
+        &fields,
+        &[
+            (block(&open(&[])), true),
+            (block(&(open(&[]) + &invoke("close", &[]))), true),
+            (
+                block(&invoke(
+                    "open",
+                    &[("note", "=null"), ("line", "=7"), ("mode", "read"), ("path", "")],
+                )),
+                true,
+            ),
+            (
+                block(&open(&[
+                    ("note", "<b>"),
+                    ("code", "=\"AB\""),
+                    ("more", "=[\"read\", \"read\"]"),
+                ])),
+                true,
+            ),
+            (String::new(), false),
+            ("Hello.".into(), false),
+            (block(""), false),
+            (format!("\n\n{}", open(&[])), false),
+            (block(&open(&[])).replace("tool_calls", "toolcalls"), false),
+            (block(&invoke("shut", &[])), false),
+            (block(&invoke("open", &[("path", "a")])), false),
+            (block(&invoke("open", &[("path", "a"), ("line", "=seven")])), false),
+            (block(&invoke("open", &[("path", "a"), ("line", "=100")])), false),
+            (block(&open(&[("path", "again")])), false),
+            (block(&open(&[("mode", "write")])), false),
+            (block(&open(&[("code", "ABC")])), false),
+            (block(&open(&[("other", "a")])), false),
+            (block(&invoke("close", &[("other", "a")])), false),
+        ],
+    );
+}
+
+#[test]
+fn a_named_tool_is_called_once_when_the_reasoning_has_ended() {
+    let choice = json!({"type": "function", "function": {"name": "open"}});
+    let fields = merged(tools(false), json!({"tool_choice": choice, "reasoning_effort": "low"}));
+    assert_permits(
+        &fields,
+        &[
+            (format!("Any <text>.</think>{}", block(&open(&[("code", "AB")]))), true),
+            (format!("At once.{}", block(&open(&[]))), true),
+            ("No end.".into(), false),
+            ("Hm.</think>Hello.".into(), false),
+            (format!("Hm.</think>{}", block(&invoke("close", &[]))), false),
+            (format!("Hm.</think>{}", block(&open(&[]).repeat(2))), false),
+        ],
+    );
+}
+
+#[test]
+fn strict_tools_leave_the_answer_and_the_other_tools_free() {
+    assert_permits(
+        &tools(true),
+        &[
+            ("Hello <there>.".into(), true),
+            (format!("Yes.{}", block(&(open(&[]) + &invoke("close", &[("how", "=[1]")])))), true),
+            (format!("Yes.{}", block(&open(&[("mode", "write")]))), false),
+        ],
+    );
+}
+
+#[test]
+fn without_parallel_calls_there_is_at_most_one() {
+    assert_permits(
+        &merged(tools(false), json!({"parallel_tool_calls": false})),
+        &[("Hello.".into(), true), (block(&open(&[])), true), (block(&open(&[]).repeat(2)), false)],
+    );
+}
+
+#[test]
+fn a_format_binds_the_answer_but_neither_the_reasoning_nor_a_call() {
+    let fields = json!({"response_format": {"type": "json_object"}, "reasoning_effort": "low"});
+    let call = format!("Hm.</think>{}", block(&open(&[])));
+    assert_permits(
+        &fields,
+        &[
+            ("Not JSON.</think>{\n  \"a\": [1, \"✓\"]\n}".into(), true),
+            ("Not JSON.".into(), false),
+            ("Hm.</think>[1]".into(), false),
+            ("Hm.</think>{\"a\": 1".into(), false),
+            (format!("Hm.</think>{{{}}}", " ".repeat(50)), false),
+            (call.clone(), false),
+        ],
+    );
+    let cases = [(call, true), ("Hm.</think>{}".into(), true), ("Hm.</think>Hi".into(), false)];
+    assert_permits(&merged(fields, tools(false)), &cases);
+}
+
+#[test]
+fn reasoning_ends_when_its_budget_is_spent() {
+    let fields = json!({"thinking": {"type": "enabled", "budget_tokens": 3}});
+    let cases = [("123</think>4567", true), ("1</think>23456", true), ("1234</think>5", false)];
+    assert_permits(&fields, &cases.map(|(output, permitted)| (output.into(), permitted)));
+}
+
+#[test]
+fn a_tool_may_have_more_parameters_than_a_rule_has_bits() {
+    let keys: Vec<_> = (0..70).map(|i| format!("p{i}")).collect();
+    let properties =
+        Value::from_iter(keys.iter().map(|key| (key.clone(), json!({"type": "string"}))));
+    let parameters = json!({"properties": properties, "required": keys[..66]});
+    let tool = json!({"type": "function", "function": {"name": "f", "parameters": parameters}});
+    let first =
+        |count| block(&invoke("f", &Vec::from_iter(keys[..count].iter().map(|key| (&**key, "")))));
+    let cases = [(first(65), false), (first(66), true), (first(70), true)];
+    assert_permits(&json!({"tools": [tool], "tool_choice": "required"}), &cases);
+}
+
+#[test]
+fn a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict() {
+    for parameters in [
+        json!({"properties": {"a": {"type": "array", "uniqueItems": true}}}),
+        json!({"properties": {"a": {"type": "array", "items": {"type": "string", "pattern": "(?=a)"}}}}),
+        json!({"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}),
+    ] {
+        let shaper = |strict| {
+            let function = json!({"name": "f", "parameters": parameters, "strict": strict});
+            let tools = json!([{"type": "function", "function": function}]);
+            shaper(&model(), &json!({"tools": tools, "tool_choice": "required"}))
+        };
+        assert!(shaper(true).err().unwrap().to_string().contains("cannot enforce"));
+        assert!(permits(shaper(false).unwrap(), &ids(&block(&invoke("f", &[("a", "=[]")])))));
+    }
+}
+
+/// A model that writes at random among what it is allowed, with a taste for closing things.
+fn ramble(model: &Model, fields: &Value, random: &mut StdRng) -> Vec<u32> {
+    let (mut shaper, mut output) = (shaper(model, fields).unwrap(), Vec::new());
+    let closers =
+        [ids("｜DSML｜"), ids("</"), ids("\""), ids("]"), ids("}"), vec![EOS_ID]].concat();
+    loop {
+        let shape = shaper.shape().unwrap();
+        let closers = closers.iter().copied().filter(|&id| allows(&shape, id));
+        let closer = closers.choose(random).filter(|_| random.random_bool(0.7));
+        match closer.or_else(|| (0..2048).filter(|&id| allows(&shape, id)).choose(random)).unwrap()
+        {
+            EOS_ID => return output,
+            token => output.push(token),
+        }
+        shaper.accept(output[output.len() - 1]).unwrap();
+    }
+}
+
+#[test]
+fn whatever_a_model_writes_under_a_grammar_fits_the_schema() {
+    let (model, mut random) = (model(), StdRng::seed_from_u64(1));
+    let validator = jsonschema::validator_for(&schema()).unwrap();
+    let named = json!({"tool_choice": {"type": "function", "function": {"name": "open"}}});
+    let format =
+        json!({"type": "json_schema", "json_schema": {"schema": schema(), "strict": true}});
+    for _ in 0..50 {
+        let output = ramble(&model, &merged(tools(true), named.clone()), &mut random);
+        let reply = ask(&script::model(output, Then::Eos).0, tools(false)).unwrap();
+        assert_eq!(reply["choices"][0]["finish_reason"], "tool_calls");
+        assert!(validator.is_valid(&calls(&reply["choices"][0])[0][1]), "{reply}");
+
+        let output = ramble(&model, &json!({"response_format": format}), &mut random);
+        let text = script::demo_tokenizer().decode(&output, false).unwrap();
+        assert!(validator.is_valid(&text.parse().unwrap()), "{text}");
+    }
+}

@@ -1,0 +1,65 @@
+//! Chat against a scripted engine.
+
+mod bodies;
+mod constraints;
+mod golden;
+mod limits;
+mod parsing;
+mod prompts;
+mod protocols;
+mod replies;
+mod shaping;
+mod tool_calls;
+
+use futures::executor::block_on;
+use serde_json::{Value, json};
+
+use super::script::{self, Then, ids};
+use super::{Fields, Model, Reply};
+use crate::error::Result;
+
+fn merged(mut body: Value, fields: Value) -> Value {
+    body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
+    body
+}
+
+/// A greeting, with `fields` added to the request or replacing its own.
+fn greeting(fields: Value) -> Fields {
+    let body = json!({"messages": [{"role": "user", "content": "Hello!"}]});
+    serde_json::from_value(merged(body, fields)).unwrap()
+}
+
+fn ask(model: &Model, fields: Value) -> Result<Value> {
+    Ok(json!(block_on(Reply::start(model, greeting(fields))?.whole())?))
+}
+
+fn scripted(output: &str, fields: Value) -> Result<Value> {
+    ask(&script::model(ids(output), Then::Eos).0, fields)
+}
+
+fn with_a_tool() -> Value {
+    json!({"tools": [{"type": "function", "function": {"name": "count"}}]})
+}
+
+/// A parameter is a string unless its value begins with `=`, which is then left out.
+fn invoke(name: &str, parameters: &[(&str, &str)]) -> String {
+    let parameter = |&(key, value): &(&str, &str)| {
+        let (string, value) = value.strip_prefix('=').map_or((true, value), |json| (false, json));
+        format!(
+            "<｜DSML｜parameter name=\"{key}\" string=\"{string}\">{value}</｜DSML｜parameter>\n"
+        )
+    };
+    let parameters: String = parameters.iter().map(parameter).collect();
+    format!("<｜DSML｜invoke name=\"{name}\">\n{parameters}</｜DSML｜invoke>\n")
+}
+
+fn block(invokes: &str) -> String {
+    format!("\n\n<｜DSML｜tool_calls>\n{invokes}</｜DSML｜tool_calls>")
+}
+
+/// The name and the parsed arguments of each of a choice's calls.
+fn calls(choice: &Value) -> Value {
+    let calls = choice["message"]["tool_calls"].as_array().into_iter().flatten();
+    let arguments = |call: &Value| call["function"]["arguments"].as_str().unwrap().parse::<Value>();
+    calls.map(|call| json!([call["function"]["name"], arguments(call).unwrap()])).collect()
+}

@@ -1,0 +1,160 @@
+//! Tool calls that are good, damaged, malformed or cut off.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures::executor::block_on_stream;
+use serde_json::{Value, json};
+
+use super::{ask, block, calls, greeting, invoke, merged, scripted, with_a_tool};
+use crate::chat::script::{self, Then, ids};
+use crate::chat::{Model, Reply};
+
+/// Malformed, repaired, and with stray markers.
+fn counts(model: &Model) -> [u64; 3] {
+    let counts = &model.tool_calls;
+    [&counts.malformed, &counts.repaired, &counts.stray_markers].map(|count| count.load(Relaxed))
+}
+
+#[test]
+fn a_call_in_a_damaged_wrapper_is_repaired_and_counted() {
+    let call = invoke("count", &[("n", "=3")]);
+    let good = block(&call);
+    for (output, repairs) in [
+        (format!("Hm.</think>Yes.{good}"), 0),
+        (format!("Hm.</think>Yes.\n\n{call}</｜DSML｜tool_calls>"), 1),
+        (format!("Hm.</think>Yes.\n\n{call}"), 1),
+        (format!("Hm.</think>Yes.{}", good.replace("tool_calls", "toolcalls")), 1),
+        (format!("Hm.</think>Yes.{}", good.strip_suffix("_calls>").unwrap()), 1),
+        (format!("Hm.</think>Yes.{good}\nDone."), 1),
+        (format!("Hm.{good}"), 1),
+    ] {
+        let model = script::model(ids(&output), Then::Eos).0;
+        let reply = ask(&model, merged(with_a_tool(), json!({"reasoning_effort": "low"}))).unwrap();
+        let choice = &reply["choices"][0];
+        assert_eq!(calls(choice), json!([["count", {"n": 3}]]), "{output}");
+        assert_eq!(choice["finish_reason"], "tool_calls", "{output}");
+        assert_eq!(choice["message"]["reasoning_content"], "Hm.");
+        assert_eq!(choice["message"]["content"], if output.contains("Yes.") { "Yes." } else { "" });
+        assert_eq!(counts(&model), [0, repairs, 0], "{output}");
+    }
+}
+
+#[test]
+fn a_malformed_call_is_an_error_and_its_arguments_never_parse() {
+    let good = invoke("count", &[("n", "3"), ("m", "4")]);
+    for (invokes, words) in [
+        (invoke("count", &[("n", "=three")]), "a value for `n` that is not JSON"),
+        (invoke("count", &[("n", "=1, 2")]), "not JSON"),
+        (invoke("count", &[("n", "=")]), "not JSON"),
+        (invoke("count", &[("n", "=1"), ("n", "=2")]), "the parameter `n` twice"),
+        (invoke("recount", &[]), "`recount`, which is not a tool"),
+        (good.replacen("</｜DSML｜parameter>", "", 1), "misplaced tag"),
+        (good.replace(" string=\"true\"", ""), "misplaced tag"),
+        (good.replace("</｜DSML｜invoke>", ""), "misplaced tag"),
+        (good.replace("parameter>\n<｜", "parameter>\nand <｜"), "text outside its parameters"),
+        (good.replacen("invoke", "invok", 1), "began a tool call with"),
+        (good.replace("｜DSML｜", ""), "text where a tool call belongs"),
+    ] {
+        let model = script::model(ids(&block(&invokes)), Then::Eos).0;
+        let reply = Reply::start(&model, greeting(with_a_tool())).unwrap();
+        let mut chunks: Vec<_> = block_on_stream(reply.chunks).collect();
+        let error = chunks.pop().unwrap().unwrap_err().to_string();
+        assert!(error.contains(words), "{invokes} gave {error}");
+        let mut arguments = String::new();
+        for chunk in chunks {
+            let choice = &json!(chunk.unwrap())["choices"][0];
+            let delta = &choice["delta"];
+            assert!(
+                choice["finish_reason"].is_null()
+                    && delta["content"].as_str().is_none_or(str::is_empty)
+            );
+            arguments +=
+                delta["tool_calls"][0]["function"]["arguments"].as_str().unwrap_or_default();
+        }
+        assert!(arguments.parse::<Value>().is_err(), "{arguments}");
+        assert_eq!(counts(&model), [1, 0, 0]);
+    }
+}
+
+#[test]
+fn a_call_cut_off_anywhere_says_length_and_can_be_sent_back() {
+    let output = ids(&block(&invoke("count", &[("what", "a \"b\" ✓"), ("n", "=[1, 2]")])));
+    let marker = ids("｜DSML｜")[0];
+    let first = output.iter().position(|&id| id == marker).unwrap();
+    let last = output.iter().rposition(|&id| id == marker).unwrap();
+    // The last two tokens before the wrapper's closing marker may be the bracket that leads to it.
+    for cut in first + 1..last - 4 {
+        for limit in [Some(cut), None] {
+            let model = script::model(output[..cut].to_vec(), Then::Eos).0;
+            let reply = ask(&model, merged(with_a_tool(), json!({"max_tokens": limit}))).unwrap();
+            let (message, reason) =
+                (&reply["choices"][0]["message"], &reply["choices"][0]["finish_reason"]);
+            assert_eq!(
+                (reason, &message["content"]),
+                (&json!("length"), &json!("")),
+                "after {cut}"
+            );
+            assert_eq!(counts(&model), [limit.is_none().into(), 0, 0]);
+
+            let [question, next] =
+                ["Count.", "Go on."].map(|text| json!({"role": "user", "content": text}));
+            let history = json!({"messages": [question, message, next], "max_tokens": 1});
+            ask(&model, merged(with_a_tool(), history)).unwrap();
+        }
+    }
+}
+
+#[test]
+fn without_tools_a_call_is_left_out_of_the_text_and_counted() {
+    let output = format!("Yes.{}", block(&invoke("count", &[("n", "three")])));
+    for fields in [json!({}), merged(with_a_tool(), json!({"tool_choice": "none"}))] {
+        let model = script::model(ids(&output), Then::Eos).0;
+        let choice = ask(&model, fields).unwrap()["choices"][0].take();
+        assert_eq!(choice["message"], json!({"role": "assistant", "content": "Yes."}));
+        assert_eq!((&choice["finish_reason"], counts(&model)), (&json!("stop"), [1, 0, 0]));
+    }
+}
+
+#[test]
+fn a_stray_marker_is_left_out_of_an_answer_but_kept_in_an_argument() {
+    let output = format!(
+        "a<｜begin▁of▁sentence｜>b</think>c{}",
+        block(&invoke("count", &[("n", "<think>")]))
+    );
+    let model = script::model(ids(&output), Then::Eos).0;
+    let choice = ask(&model, with_a_tool()).unwrap()["choices"][0].take();
+    assert_eq!(choice["message"]["content"], "abc");
+    assert_eq!((calls(&choice), counts(&model)), (json!([["count", {"n": "<think>"}]]), [0, 0, 1]));
+}
+
+#[test]
+fn reasoning_may_speak_of_the_wrapper() {
+    let fields = merged(with_a_tool(), json!({"reasoning_effort": "low"}));
+    let choice =
+        scripted("No <｜DSML｜tool_calls> needed.</think>Three.", fields).unwrap()["choices"][0]
+            .take();
+    let message =
+        json!({"role": "assistant", "content": "Three.", "reasoning_content": "No needed."});
+    assert_eq!((&choice["message"], &choice["finish_reason"]), (&message, &json!("stop")));
+}
+
+#[test]
+fn a_stop_string_does_not_match_in_a_call_or_in_the_blank_line_before_it() {
+    let output = format!("Yes.{}", block(&invoke("count", &[("n", "a\nb")])));
+    let reply = scripted(&output, merged(with_a_tool(), json!({"stop": ["\n", "count"]}))).unwrap();
+    assert_eq!(calls(&reply["choices"][0]), json!([["count", {"n": "a\nb"}]]));
+}
+
+#[test]
+fn a_tool_may_have_any_name_that_fits_in_a_tag() {
+    let tools = |names: &[&str]| json!({"tools": Value::from_iter(names.iter().map(|name| json!({"function": {"name": name}})))});
+    let names = ["1", "math.sqrt", "mcp:files/读 <all>"];
+    let output = block(&names.map(|name| invoke(name, &[])).concat());
+    let reply = scripted(&output, tools(&names)).unwrap();
+    assert_eq!(calls(&reply["choices"][0]), json!(names.map(|name| json!([name, {}]))));
+    for (names, words) in
+        [(["a", "a"], "twice"), (["a", ""], "1 to 128"), (["a", "\"b\""], "quotation mark")]
+    {
+        assert!(scripted("", tools(&names)).unwrap_err().to_string().contains(words));
+    }
+}

@@ -1,0 +1,126 @@
+//! One choice of a reply: the engine's events, parsed and put into a protocol's chunks.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use deepseek_recipe::stream::{
+    ChunkGenerator, CompletionUsage, OutputChunk, PromptUsage, TokenLogprob, TopLogprob,
+};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+
+use super::model::CallCounts;
+use super::parser::Parser;
+use super::vocabulary::Piece;
+use super::{Events, Tokenizer};
+use crate::engine::{Event, Finish, Token};
+use crate::error::{Error, Result};
+
+pub type Usage = (PromptUsage, CompletionUsage);
+
+/// Dropping it cancels its sequence.
+pub struct Turn {
+    pub events: Events,
+    pub parser: Parser,
+    pub tokenizer: Arc<Tokenizer>,
+    pub counts: Arc<CallCounts>,
+    /// Ids that count as tokens of the reply and add nothing to it.
+    pub silent_ids: Vec<u32>,
+    pub logprobs: bool,
+    pub usage: Usage,
+}
+
+impl Turn {
+    /// Each chunk comes with the usage so far. The stream ends with a finish reason or one error.
+    pub fn chunks<G>(self, generator: G) -> impl Stream<Item = Result<(G::Chunk, Usage)>> + Send
+    where
+        G: ChunkGenerator<Chunk: Send>,
+    {
+        let batches = stream::try_unfold(Some((self, generator, true)), |state| async move {
+            let Some((mut turn, mut generator, is_first)) = state else { return Ok(None) };
+            let event = turn.events.next().await.expect("nobody reads past the last event");
+            let more = turn.read(event, is_first)?;
+            let mut chunks = Vec::new();
+            for parsed in std::mem::take(&mut turn.parser.chunks) {
+                chunks.extend(generator.generate(parsed).await);
+            }
+            let usage = turn.usage;
+            let chunks = stream::iter(chunks).map(move |chunk| Ok((chunk, usage)));
+            Ok::<_, Error>(Some((chunks, more.then_some((turn, generator, false)))))
+        });
+        batches.try_flatten()
+    }
+
+    /// Says whether more events are wanted.
+    fn read(&mut self, event: Event, is_first: bool) -> Result<bool> {
+        if let Event::Prefilled(prefilled) = &event {
+            self.usage.0.prompt_cache_hit_tokens = prefilled.cached_tokens;
+        }
+        // Messages gives the cached count in its first event, so that waits for the prefill.
+        if is_first {
+            let start = OutputChunk::Start { system_fingerprint: None, prompt_usage: self.usage.0 };
+            self.parser.chunks.push(start);
+        }
+        let at_limit = match event {
+            Event::Prefilled(_) => return Ok(true),
+            Event::Token(token) => {
+                self.push(&token)?;
+                if self.parser.stopped_at.is_none() {
+                    return Ok(true);
+                }
+                false
+            }
+            Event::Finished(finish) => finish == Finish::Length,
+            Event::Failed(error) => return Err(error),
+        };
+        let finish_reason = self.parser.finish(at_limit).map_err(Error::Engine)?;
+        let (stop_sequence, completion_usage) = (self.parser.stopped_at.take(), self.usage.1);
+        self.parser.chunks.push(OutputChunk::Finish {
+            finish_reason,
+            stop_sequence,
+            completion_usage,
+        });
+        Ok(false)
+    }
+
+    fn push(&mut self, token: &Token) -> Result<()> {
+        self.usage.1.completion_tokens += 1;
+        if !self.silent_ids.contains(&token.id) {
+            let logprob = self.logprobs.then(|| self.logprob(token));
+            self.parser
+                .push(Piece::of(&self.tokenizer, token.id), logprob)
+                .map_err(Error::Engine)?;
+            if self.parser.in_reasoning {
+                self.usage.1.reasoning_tokens = Some(self.usage.1.completion_tokens);
+            }
+        }
+        Ok(())
+    }
+
+    fn logprob(&self, token: &Token) -> TokenLogprob {
+        let entry = |(id, logprob)| {
+            let bytes = Piece::of(&self.tokenizer, id).into_bytes();
+            let escaped = |_| bytes.iter().map(|byte| format!("\\x{byte:02x}")).collect();
+            TopLogprob {
+                token: str::from_utf8(&bytes).map_or_else(escaped, String::from),
+                logprob,
+                bytes,
+            }
+        };
+        let TopLogprob { token: text, logprob, bytes } = entry((token.id, token.logprob));
+        TokenLogprob {
+            token: text,
+            logprob,
+            bytes,
+            top_logprobs: token.top.iter().copied().map(entry).collect(),
+        }
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let (faults, counts) = (self.parser.faults, &self.counts);
+        counts.malformed.fetch_add(faults.malformed.into(), Ordering::Relaxed);
+        counts.repaired.fetch_add(faults.repaired.into(), Ordering::Relaxed);
+        counts.stray_markers.fetch_add(faults.stray_marker.into(), Ordering::Relaxed);
+    }
+}

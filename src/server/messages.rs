@@ -1,0 +1,67 @@
+//! `POST /v1/messages` and its `count_tokens`, with errors as Anthropic's clients read them.
+
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use futures::TryStreamExt;
+use serde_json::{Value, json};
+
+use super::body::check_model;
+use super::error::ApiError;
+use super::{Body, Server, sse};
+use crate::chat::{self, Fields, Model, Reply};
+
+pub async fn route(State(server): State<Server>, body: Body) -> Result<Response, ApiError> {
+    let start = |model: &Model, fields| Ok(Reply::start_message(model, for_us(model, fields)?)?);
+    let reply = server.start(body, start).await?;
+    Ok(if reply.stream {
+        let events = reply.chunks.map_ok(|event| sse::named(event.event_type(), &event));
+        sse::respond_with(events, |error| sse::named("error", &error_body(&error)), None)
+    } else {
+        Json(reply.whole().await?).into_response()
+    })
+}
+
+pub async fn count_tokens(
+    State(server): State<Server>,
+    body: Body,
+) -> Result<Json<Value>, ApiError> {
+    let count = |model: &Model, fields| Ok(chat::count_tokens(model, for_us(model, fields)?)?);
+    Ok(Json(json!({"input_tokens": server.start(body, count).await?})))
+}
+
+/// Claude Code asks for Anthropic's small model for its chores, whatever the main one is set to.
+fn for_us(model: &Model, mut fields: Fields) -> Result<Fields, ApiError> {
+    let name = fields.get_mut("model").and_then(|name| name.as_str());
+    if !name.is_some_and(|name| name.starts_with("claude-")) {
+        check_model(model, &mut fields)?;
+    }
+    Ok(fields)
+}
+
+/// A layer, since the check of the key and the router refuse requests too.
+pub async fn reshape_errors(request: Request, next: Next) -> Response {
+    let is_ours = request.uri().path().starts_with("/v1/messages");
+    let mut response = next.run(request).await;
+    if let Some(error) = response.extensions().get::<ApiError>().filter(|_| is_ours) {
+        let body = error_body(error).to_string();
+        response.headers_mut().remove(axum::http::header::CONTENT_LENGTH);
+        *response.body_mut() = body.into();
+    }
+    response
+}
+
+fn error_body(error: &ApiError) -> Value {
+    let kind = match error.status.as_u16() {
+        401 => "authentication_error",
+        404 => "not_found_error",
+        413 => "request_too_large",
+        503 => "overloaded_error",
+        500.. => "api_error",
+        _ => "invalid_request_error",
+    };
+    // Anthropic's words for it, on which its clients compact their history.
+    let lead = if error.code == "context_length_exceeded" { "prompt is too long: " } else { "" };
+    json!({"type": "error", "error": {"type": kind, "message": format!("{lead}{}", error.message)}})
+}
