@@ -63,6 +63,21 @@ struct Drawn {
   float top_logprobs[MAX_TOP_LOGPROBS];
 };
 
+// Where a draw's mask and edits lie among a step's shape words. A mask has a bit for each token; an
+// edit is a token, a penalty and a bias.
+#define EDIT_WORDS 3
+struct Shaping {
+  int mask;  // Negative where every token is allowed.
+  int edits;
+  int edit_count;
+};
+
+// A byte range within a page or a slot.
+struct Extent {
+  unsigned offset;
+  unsigned bytes;
+};
+
 // A stack of quantised matrices, as the checkpoint stores them.
 struct PackedWeights {
   const unsigned char* values;
@@ -287,6 +302,22 @@ struct SampleParams {
   const float* logits;
   struct Drawn* drawn;
   int* last_drawn;
+  const float* shaped;
+};
+
+struct ShapeLogitsParams {
+  const struct Shaping* shapings;
+  const unsigned* words;
+  const float* logits;
+  float* shaped;
+};
+
+struct ChecksumParams {
+  const unsigned char* pool;
+  const int* units;
+  const struct Extent* components;
+  unsigned long long* sums;
+  long long stride;
 };
 
 struct FillRandomParams {

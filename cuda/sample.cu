@@ -1,6 +1,8 @@
 // Draws one token for each row of logits.
 //
 //   logits      f32   [draws, VOCAB]   read
+//   shaped      f32   [draws, VOCAB]   if SHAPED, read: drawn from in place of the logits, which
+//                                      still give the log probabilities
 //   drawn       Drawn [draws]          written, but for padding entries and unasked alternatives
 //   last_drawn  i32   [slots]          written at each draw's slot
 //
@@ -92,8 +94,15 @@ KERNEL(sample, SampleParams) {
   const float peak = logits[token];
   const float log_total =
       logf(sum_of<float>(logits, [&](float logit, int) { return expf(logit - peak); }));
+#if SHAPED
+  const float* shaped = p.shaped + i64(blockIdx.x) * VOCAB;
+  token = best_of(shaped, [](float logit, int) { return logit; });
+  const bool finite = log_total == log_total && shaped[token] > minus_infinity();
+  if (finite && draw.temperature > 0.f) token = draw_token(shaped, shaped[token], draw);
+#else
   const bool finite = log_total == log_total;
   if (finite && draw.temperature > 0.f) token = draw_token(logits, peak, draw);
+#endif
   if (threadIdx.x == 0) {
     drawn.token = finite ? token : -1;
     drawn.logprob = logits[token] - peak - log_total;

@@ -6,6 +6,8 @@
 // A module imports only from those above it.
 mod error;
 
+mod vitals;
+
 mod format;
 
 mod device;
@@ -17,6 +19,8 @@ mod ops;
 mod cache;
 
 mod model;
+
+mod transfer;
 
 mod engine;
 

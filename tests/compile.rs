@@ -27,6 +27,7 @@ fn real_kernels(multiprocessors: usize) -> BTreeSet<KernelSpec> {
         Blueprint::new(&device, &checkpoint, &options, limits, &|_| ()).unwrap();
     }
     record_what_only_benchmarks_use(&device).unwrap();
+    record_what_only_handovers_use(&device).unwrap();
     device.kernels().unwrap().specs().into_iter().collect()
 }
 
@@ -43,6 +44,13 @@ fn record_what_only_benchmarks_use(device: &Device) -> Result<()> {
         (rec.scratch("x", 1, 4096), rec.scratch("out", 1, 4096), rec.scratch("folds", 1, 1));
     routed_experts(&mut rec, &x, &routing, &experts, &mut out)?;
     read_all(&mut rec, out.buffer(), &mut folds)
+}
+
+fn record_what_only_handovers_use(device: &Device) -> Result<()> {
+    let mut rec = Recording::<bf16>::new(device, Family::Decode)?;
+    let (pool, units) = (rec.scratch("pool", 1, 128), rec.scratch("units", 1, 1));
+    let (components, mut sums) = (rec.scratch("components", 1, 1), rec.scratch("sums", 1, 1));
+    checksum(&mut rec, &pool, &units, &components, &mut sums)
 }
 
 /// The number before `unit` in the assembler's report; zero if it says nothing of it.

@@ -24,7 +24,7 @@ generated=$(
         --no-prepend-enum-name \
         --no-include-path-detection \
         --use-core \
-        --with-derive-custom-struct "Row|Draw|Drawn=bytemuck::Pod,bytemuck::Zeroable" \
+        --with-derive-custom-struct "Row|Draw|Drawn|Shaping|Extent=bytemuck::Pod,bytemuck::Zeroable" \
         --formatter none \
         -- --target=x86_64-unknown-linux-gnu |
         rustfmt --edition 2024 --config-path rustfmt.toml

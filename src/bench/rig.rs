@@ -69,7 +69,7 @@ impl Rig {
                 device,
                 options.cache_layout(config),
                 slots * pages,
-                slots,
+                (slots, 0),
                 context,
             )?,
             device: device.clone(),
@@ -129,7 +129,7 @@ impl Rig {
         let mut rec = Recording::<bf16>::new(device, family)?;
         let mut logits = rec.scratch("logits", requests, self.model.config().vocab_size);
         self.model.forward(&mut rec, (&rows, &draws), &mut self.cache, &mut logits)?;
-        ops::sample(&mut rec, &draws, &logits, &mut drawn, &mut self.cache.last_drawn)?;
+        ops::sample(&mut rec, &draws, (&logits, None), &mut drawn, &mut self.cache.last_drawn)?;
         let program = device.bind_alone(rec.finish(&options.ordering())?, options.cuda_graph)?;
         Ok(Timed { program, rows, drawn, runs: 0 })
     }

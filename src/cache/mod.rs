@@ -1,7 +1,16 @@
 //! Cache memory, and who holds which part of it.
 
+mod areas;
 mod layout;
 mod pool;
+mod prefix;
+mod shelf;
+mod tree;
 
-pub use layout::{Cache, CacheLayout, Compressed, LayerParts};
-pub use pool::{Lease, Page, Pool, Slot, Unit};
+pub use areas::{Area, Areas, Copies, Point, Probe, Tiers};
+pub use layout::{Cache, CacheLayout, Component, Compressed, LayerParts};
+pub use pool::{
+    HostPage, HostSnapshot, Lease, Page, Pool, Slot, Snapshot, SwapPage, Unit, Usage, numbers,
+};
+pub use prefix::{Held, Hit, Load, PrefixCache, WriteBack};
+pub use tree::Prefix;

@@ -1,100 +1,190 @@
-//! Numbered units of cache memory, lent out by value.
+//! Numbered units of cache memory, each free again when its last holder lets go.
+//!
+//! Whatever may still read or write a unit (a request, a copy, a hand-over) holds a lease on it, so
+//! no path, however it fails, can leak a unit or free one under a late writer.
 
+use std::fmt;
 use std::marker::PhantomData;
+use std::sync::{Arc, Mutex};
 
-use crate::error::{Error, Result};
+use super::Area;
+use crate::vitals::lock;
 
-/// What a [`Pool`] counts. The type keeps a lease from going back to a pool of another kind.
+/// What a [`Pool`] counts. The type keeps a unit of one area from being taken for another's.
 pub trait Unit {
-    /// The unit's name in messages.
-    const NAME: &str;
+    const AREA: Area;
 }
 
-/// The compressed entries and index keys of [`PAGE_TOKENS`](crate::format::PAGE_TOKENS) positions.
-#[derive(Debug)]
-pub enum Page {}
+macro_rules! units {
+    ($($(#[$doc:meta])* $name:ident in $area:ident),* $(,)?) => {$(
+        $(#[$doc])*
+        #[derive(Debug)]
+        pub enum $name {}
 
-impl Unit for Page {
-    const NAME: &str = "page";
+        impl Unit for $name {
+            const AREA: Area = Area::$area;
+        }
+    )*};
 }
 
-/// One request's window, compressor tails and page table.
-#[derive(Debug)]
-pub enum Slot {}
+units! {
+    /// The compressed entries and index keys of [`PAGE_TOKENS`](crate::format::PAGE_TOKENS) positions.
+    Page in Pages,
+    /// One request's window, compressor tails and page table.
+    Slot in Slots,
+    /// A slot as it was at the end of a page.
+    Snapshot in Snapshots,
+    HostPage in HostPages,
+    HostSnapshot in HostSnapshots,
+    /// A pre-empted request's page, in host memory.
+    SwapPage in SwapPages,
+}
 
-impl Unit for Slot {
-    const NAME: &str = "slot";
+/// How a pool's units are spent. The three add up to its size.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// Held by a request, or by a copy in progress.
+    pub used: usize,
+    /// Held by the prefix cache alone.
+    pub evictable: usize,
+    pub free: usize,
+}
+
+impl Usage {
+    pub fn size(&self) -> usize {
+        self.used + self.evictable + self.free
+    }
 }
 
 /// The units numbered from zero up to a fixed size.
-#[derive(Debug)]
 pub struct Pool<U> {
-    size: u32,
+    ledger: Arc<Mutex<Ledger>>,
+    unit: PhantomData<U>,
+}
+
+struct Ledger {
+    holders: Vec<Holders>,
     /// Units are lent from the end.
     free: Vec<u32>,
-    unit: PhantomData<U>,
+    used: usize,
 }
 
-/// The sole right to some units. It cannot be copied, so no unit is released twice.
-#[derive(Debug)]
-#[must_use = "a lease that is dropped never returns to its pool"]
+#[derive(Clone, Copy, Default)]
+struct Holders {
+    leases: u32,
+    keeps: u32,
+}
+
+/// A unit in use. Clones share it.
 pub struct Lease<U> {
-    units: Vec<u32>,
+    ledger: Arc<Mutex<Ledger>>,
+    number: u32,
     unit: PhantomData<U>,
 }
 
-impl<U> Lease<U> {
-    /// The units' numbers, which need not be consecutive.
-    pub fn units(&self) -> &[u32] {
-        &self.units
+/// The prefix cache's hold on a unit, which keeps its contents but does not count as a use.
+pub(super) struct Kept<U> {
+    ledger: Arc<Mutex<Ledger>>,
+    number: u32,
+    unit: PhantomData<U>,
+}
+
+impl Ledger {
+    fn change(&mut self, number: u32, change: impl FnOnce(&mut Holders)) {
+        let holders = &mut self.holders[number as usize];
+        self.used -= usize::from(holders.leases > 0);
+        change(holders);
+        self.used += usize::from(holders.leases > 0);
+        if holders.leases + holders.keeps == 0 {
+            self.free.push(number);
+        }
     }
 }
 
-impl<U: Unit> Pool<U> {
-    pub fn new(size: u32) -> Self {
-        Self { size, free: (0..size).rev().collect(), unit: PhantomData }
+impl<U> Pool<U> {
+    pub fn new(size: usize) -> Self {
+        let (holders, free) = (vec![Holders::default(); size], (0..size as u32).rev().collect());
+        Self { ledger: Arc::new(Mutex::new(Ledger { holders, free, used: 0 })), unit: PhantomData }
     }
 
-    /// How many units are not leased.
+    pub fn usage(&self) -> Usage {
+        let ledger = lock(&self.ledger);
+        let (used, free) = (ledger.used, ledger.free.len());
+        Usage { used, evictable: ledger.holders.len() - used - free, free }
+    }
+
     pub fn free(&self) -> usize {
-        self.free.len()
+        self.usage().free
     }
 
     /// Lends `count` units, or none at all if fewer are free.
-    pub fn lease(&mut self, count: usize) -> Option<Lease<U>> {
-        let kept = self.free.len().checked_sub(count)?;
-        Some(Lease { units: self.free.drain(kept..).rev().collect(), unit: PhantomData })
+    pub fn lease(&mut self, count: usize) -> Option<Vec<Lease<U>>> {
+        let mut ledger = lock(&self.ledger);
+        let left = ledger.free.len().checked_sub(count)?;
+        let numbers = ledger.free.split_off(left);
+        drop(ledger);
+        Some(numbers.into_iter().rev().map(|number| Lease::new(&self.ledger, number)).collect())
+    }
+}
+
+impl<U> Lease<U> {
+    fn new(ledger: &Arc<Mutex<Ledger>>, number: u32) -> Self {
+        lock(ledger).change(number, |holders| holders.leases += 1);
+        Self { ledger: Arc::clone(ledger), number, unit: PhantomData }
     }
 
-    /// Takes back a lease that this pool gave.
-    pub fn release(&mut self, lease: Lease<U>) {
-        self.free.extend(lease.units.into_iter().rev());
+    pub fn number(&self) -> u32 {
+        self.number
     }
 
-    /// Checks that the free units and those of `leases` are together every unit, once each.
-    ///
-    /// # Errors
-    ///
-    /// [`Error::Engine`] if a lease was lost, or came from another pool.
-    pub fn audit<'a>(&self, leases: impl IntoIterator<Item = &'a Lease<U>>) -> Result<()>
-    where
-        U: 'a,
-    {
-        let mut units = self.free.clone();
-        units.extend(leases.into_iter().flat_map(Lease::units));
-        units.sort_unstable();
-        if units.iter().copied().eq(0..self.size) {
-            return Ok(());
-        }
-        let (free, leased) = (self.free(), units.len() - self.free());
-        units.dedup();
-        Err(Error::Engine(format!(
-            "the {} pool does not balance: of {}, {free} are free and {leased} leased ({} distinct)",
-            U::NAME,
-            self.size,
-            units.len()
-        )))
+    /// How many leases the unit has, this one included.
+    pub fn holders(&self) -> usize {
+        lock(&self.ledger).holders[self.number as usize].leases as usize
     }
+
+    pub(super) fn keep(&self) -> Kept<U> {
+        lock(&self.ledger).change(self.number, |holders| holders.keeps += 1);
+        Kept { ledger: Arc::clone(&self.ledger), number: self.number, unit: PhantomData }
+    }
+}
+
+impl<U> Kept<U> {
+    pub fn lease(&self) -> Lease<U> {
+        Lease::new(&self.ledger, self.number)
+    }
+
+    pub fn is_used(&self) -> bool {
+        lock(&self.ledger).holders[self.number as usize].leases > 0
+    }
+}
+
+impl<U> Clone for Lease<U> {
+    fn clone(&self) -> Self {
+        Self::new(&self.ledger, self.number)
+    }
+}
+
+impl<U> Drop for Lease<U> {
+    fn drop(&mut self) {
+        lock(&self.ledger).change(self.number, |holders| holders.leases -= 1);
+    }
+}
+
+impl<U> Drop for Kept<U> {
+    fn drop(&mut self) {
+        lock(&self.ledger).change(self.number, |holders| holders.keeps -= 1);
+    }
+}
+
+impl<U: Unit> fmt::Debug for Lease<U> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}[{}]", U::AREA, self.number)
+    }
+}
+
+/// The numbers of some leases' units, in order.
+pub fn numbers<U>(leases: &[Lease<U>]) -> Vec<u32> {
+    leases.iter().map(Lease::number).collect()
 }
 
 #[cfg(test)]
@@ -105,36 +195,22 @@ mod tests {
     fn a_lease_that_does_not_fit_takes_nothing() {
         let mut pool = Pool::<Page>::new(3);
         assert!(pool.lease(4).is_none());
-        assert_eq!(pool.lease(3).unwrap().units(), [0, 1, 2]);
+        assert_eq!(numbers(&pool.lease(3).unwrap()), [0, 1, 2]);
     }
 
     #[test]
-    fn only_released_units_are_lent_again() {
-        let mut pool = Pool::<Page>::new(5);
-        let (first, second) = (pool.lease(2).unwrap(), pool.lease(2).unwrap());
-        pool.release(first);
-        let third = pool.lease(3).unwrap();
-        assert_eq!((second.units(), third.units()), (&[2, 3][..], &[0, 1, 4][..]));
-        pool.audit([&second, &third]).unwrap();
-    }
-
-    #[test]
-    fn the_audit_finds_a_dropped_lease() {
-        let mut pool = Pool::<Slot>::new(4);
-        let kept = pool.lease(1).unwrap();
-        drop(pool.lease(2));
-        assert_eq!(
-            pool.audit([&kept]).unwrap_err().to_string(),
-            "the slot pool does not balance: of 4, 1 are free and 1 leased (2 distinct)"
-        );
-    }
-
-    #[test]
-    fn the_audit_finds_a_unit_held_twice_though_the_counts_agree() {
-        let (mut pool, mut other) = (Pool::<Page>::new(2), Pool::new(2));
-        let kept = pool.lease(1).unwrap();
-        drop(pool.lease(1));
-        pool.release(other.lease(1).unwrap());
-        assert!(pool.audit([&kept]).unwrap_err().to_string().contains("(1 distinct)"));
+    fn a_unit_is_free_only_once_its_last_holder_is_gone() {
+        let mut pool = Pool::<Page>::new(1);
+        let first = pool.lease(1).unwrap().remove(0);
+        let (second, kept) = (first.clone(), first.keep());
+        drop(first);
+        assert_eq!(pool.usage(), Usage { used: 1, evictable: 0, free: 0 });
+        drop(second);
+        assert_eq!(pool.usage(), Usage { used: 0, evictable: 1, free: 0 });
+        let again = kept.lease();
+        drop(kept);
+        assert!(pool.lease(1).is_none());
+        drop(again);
+        assert_eq!(pool.usage(), Usage { used: 0, evictable: 0, free: 1 });
     }
 }

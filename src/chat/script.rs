@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use super::{Model, Tokenizer};
-use crate::engine::{Engine, Execute, Input, Limits, Sampling, Step, Token};
+use crate::cache::Tiers;
+use crate::engine::{Engine, Execute, Input, Limits, Sampling, Shaped, Step, Token};
 use crate::error::{Error, Result};
-use crate::format::PAGE_TOKENS;
+use crate::format::{Family, PAGE_TOKENS};
 
 pub const CONTEXT: usize = 1 << 24;
 pub const EOS_ID: u32 = 1;
@@ -57,6 +58,7 @@ pub fn model_with(
         pages: CONTEXT / PAGE_TOKENS,
         prefill_tokens: 1 << 16,
         prefill_draws: 1,
+        tiers: Tiers::default(),
     };
     let seen = Arc::default();
     let script = Script { ids, then, seen: Arc::clone(&seen), queued: VecDeque::new() };
@@ -75,12 +77,12 @@ impl Execute for Script {
     fn submit(&mut self, step: &Step) -> Result<()> {
         let (run, mut seen) = (&step.runs[0], self.seen.lock().unwrap());
         let index = match &run.input {
-            Input::Tokens(chunk) => {
+            Input::Tokens(chunk) if step.family == Family::Prefill => {
                 seen.prompt.truncate(run.start);
                 seen.prompt.extend(chunk);
                 0
             }
-            Input::LastDrawn => run.start + 1 - seen.prompt.len(),
+            _ => run.start + 1 - seen.prompt.len(),
         };
         seen.sampling = run.draw;
         seen.draws += usize::from(run.draw.is_some());
@@ -92,6 +94,10 @@ impl Execute for Script {
             (None, Then::NonFiniteLogits) => Ok(vec![None]),
             (None, Then::EngineDies) => Err(Error::Device("the card fell off the bus".into())),
         });
+        Ok(())
+    }
+
+    fn shape(&mut self, _: &[Shaped]) -> Result<()> {
         Ok(())
     }
 

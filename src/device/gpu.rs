@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUevent_flags, CUfunction_attribute};
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, result};
-use lockstream_graphs::{Buffer, Options, Streams};
+use lockstream_graphs::{Buffer, Streams};
 
 use super::{Capacity, Nvrtc};
 use crate::error::{Error, Result};
@@ -23,10 +23,11 @@ pub struct Gpu {
     name: String,
     architecture: String,
     multiprocessors: usize,
+    cards: usize,
 }
 
 impl Gpu {
-    pub(super) fn open() -> Result<Arc<Self>> {
+    pub(super) fn open(ordinal: usize, streams: usize) -> Result<Arc<Self>> {
         // SAFETY: this loads NVIDIA's driver library, whose initialisers are sound.
         if !unsafe { sys::is_culib_present() } {
             return Err(Error::Device("no NVIDIA driver (libcuda) is installed".into()));
@@ -41,7 +42,13 @@ impl Gpu {
             )));
         }
 
-        let context = CudaContext::new(0)?;
+        let cards = CudaContext::device_count()? as usize;
+        if ordinal >= cards {
+            return Err(Error::Device(format!(
+                "there is no GPU {ordinal}; this machine has {cards}"
+            )));
+        }
+        let context = CudaContext::new(ordinal)?;
         // SAFETY: no cudarc slice is ever made here; plans order all accesses themselves.
         unsafe { context.disable_event_tracking() };
         let name = context.name()?;
@@ -59,12 +66,21 @@ impl Gpu {
         let multiprocessors = context.attribute(count)? as usize;
         let nvrtc = Nvrtc::open()?;
         let stream = context.new_stream()?;
-        let streams = Streams::new(stream.clone(), Options::default().streams)?;
-        Ok(Arc::new(Self { stream, streams, nvrtc, name, architecture, multiprocessors }))
+        let streams = Streams::new(stream.clone(), streams)?;
+        Ok(Arc::new(Self { stream, streams, nvrtc, name, architecture, multiprocessors, cards }))
     }
 
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    pub fn ordinal(&self) -> usize {
+        self.stream.context().ordinal()
+    }
+
+    /// How many cards the machine has.
+    pub fn cards(&self) -> usize {
+        self.cards
     }
 
     pub fn multiprocessors(&self) -> usize {
@@ -158,10 +174,21 @@ impl Gpu {
         Ok(unsafe { result::memcpy_dtoh_async(bytes, address, self.enter()?) }?)
     }
 
+    /// The caller keeps both buffers alive, and other queues off them, until the copy has run.
+    pub(super) fn queue_copy(&self, from: &Buffer, to: &mut Buffer, bytes: usize) -> Result<()> {
+        let (from, to) = (address_of(from, bytes)?, address_of(to, bytes)?);
+        // SAFETY: both ranges are the driver's memory and that long, Rust holds no reference into
+        // either, and the driver finishes queued copies before it frees their memory.
+        Ok(unsafe { sys::cuMemcpyAsync(to, from, bytes, self.enter()?) }.result()?)
+    }
+
     pub(super) fn pin(self: &Arc<Self>, bytes: usize) -> Result<Pinned> {
         self.enter()?;
         // SAFETY: the context is current.
-        let start = unsafe { result::malloc_host(bytes.max(1), 0) }?.cast::<u8>();
+        let start = unsafe { result::malloc_host(bytes.max(1), 0) }.map_err(|error| {
+            Error::Budget(format!("cannot pin {bytes} bytes of host memory: {}", text(error)))
+        })?;
+        let start = start.cast::<u8>();
         // SAFETY: the allocation has that many bytes.
         unsafe { start.write_bytes(0, bytes) };
         Ok(Pinned { gpu: self.clone(), start, bytes })
@@ -220,8 +247,16 @@ pub(super) struct Pinned {
 
 // SAFETY: this is the memory's only owner, and any thread may use or free it.
 unsafe impl Send for Pinned {}
+// SAFETY: a shared reference gives no access to the memory.
+unsafe impl Sync for Pinned {}
 
 impl Pinned {
+    /// Gives the memory over to the card, which has it at the same address as the host.
+    pub(super) fn into_buffer(self, name: &str) -> Buffer {
+        // SAFETY: the memory is valid in every context while `self` lives, and nothing else names it.
+        unsafe { Buffer::external(name, self.start as u64, self.bytes, Arc::new(self)) }
+    }
+
     /// # Safety
     ///
     /// No queued copy may name the memory.

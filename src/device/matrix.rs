@@ -28,6 +28,16 @@ impl<T: Pod> Matrix<T> {
         Ok(Self::over(device.allocate(name, rows * cols * size_of::<T>())?, rows, cols))
     }
 
+    /// Zeros in host memory that `device` copies from and to by itself.
+    pub fn on_host(device: &Device, name: &str, rows: usize, cols: usize) -> Result<Self> {
+        let bytes = rows * cols * size_of::<T>();
+        let buffer = match device.gpu() {
+            Some(gpu) => gpu.pin(bytes)?.into_buffer(name),
+            None => Buffer::host(name, bytes)?,
+        };
+        Ok(Self::over(buffer, rows, cols))
+    }
+
     /// A matrix of `cols` columns that holds `values`.
     pub fn upload(device: &Device, name: &str, cols: usize, values: &[T]) -> Result<Self> {
         let mut matrix = Self::zeros(device, name, values.len() / cols, cols)?;
@@ -54,6 +64,42 @@ impl<T: Pod> Matrix<T> {
     pub fn view(&self, rows: Range<usize>) -> Self {
         let pitch = self.cols * size_of::<T>();
         Self::over(self.buffer.slice(rows.start * pitch..rows.end * pitch), rows.len(), self.cols)
+    }
+
+    /// All the rows, in the same memory.
+    pub fn share(&self) -> Self {
+        self.view(0..self.rows)
+    }
+
+    /// One row's memory.
+    pub(super) fn row(&self, row: u32) -> Buffer {
+        self.view(row as usize..row as usize + 1).buffer
+    }
+
+    pub(super) fn row_bytes(&self) -> usize {
+        self.cols * size_of::<T>()
+    }
+
+    /// On the CPU, fills `out` with the first `bytes` of each of `rows`. One turn at the memory's
+    /// lock does for all of them, since each turn may wait for a whole step.
+    pub(super) fn gather(&self, rows: &[u32], bytes: usize, out: &mut [u8]) -> Result<()> {
+        Ok(self.buffer.with_host(|memory| {
+            for (index, &row) in rows.iter().enumerate() {
+                let from = &memory[row as usize * self.row_bytes()..][..bytes];
+                out[index * bytes..][..bytes].copy_from_slice(from);
+            }
+        })?)
+    }
+
+    /// The reverse of [`Self::gather`].
+    pub(super) fn scatter(&mut self, rows: &[u32], bytes: usize, from: &[u8]) -> Result<()> {
+        let pitch = self.row_bytes();
+        Ok(self.buffer.with_host_mut(|memory| {
+            for (index, &row) in rows.iter().enumerate() {
+                let from = &from[index * bytes..][..bytes];
+                memory[row as usize * pitch..][..bytes].copy_from_slice(from);
+            }
+        })?)
     }
 
     /// All the values as one column, in the same memory.

@@ -10,7 +10,7 @@ mod staging;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use lockstream_graphs::{Buffer, CudaProgram, HostProgram, Plan};
+use lockstream_graphs::{Buffer, CudaProgram, HostProgram, Options, Plan};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 pub use gpu::Gpu;
@@ -46,6 +46,14 @@ pub struct Capacity {
     pub free: usize,
 }
 
+impl Capacity {
+    pub fn of_host() -> Self {
+        let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+        let system = System::new_with_specifics(memory);
+        Self { total: system.total_memory() as usize, free: system.available_memory() as usize }
+    }
+}
+
 impl Device {
     fn new(backend: Backend, kernels: Option<Kernels>) -> Self {
         Self(Arc::new(Shared { backend, kernels, allocated: AtomicUsize::new(0) }))
@@ -57,9 +65,23 @@ impl Device {
 
     /// The first GPU, or the reason why it cannot be used.
     pub fn cuda() -> Result<Self> {
-        let gpu = Gpu::open()?;
+        Self::card(0)
+    }
+
+    /// The GPU of this number, with streams of its own.
+    pub fn card(ordinal: usize) -> Result<Self> {
+        Ok(Self::on(Gpu::open(ordinal, Options::default().streams)?))
+    }
+
+    fn on(gpu: Arc<Gpu>) -> Self {
         let kernels = Kernels::new(gpu.multiprocessors());
-        Ok(Self::new(Backend::Gpu(gpu), Some(kernels)))
+        Self::new(Backend::Gpu(gpu), Some(kernels))
+    }
+
+    /// The same memory with one stream of its own, whose work runs beside this device's.
+    pub fn side_queue(&self) -> Result<Self> {
+        self.gpu()
+            .map_or_else(|| Ok(self.clone()), |gpu| Ok(Self::on(Gpu::open(gpu.ordinal(), 1)?)))
     }
 
     /// A GPU on paper, with this many multiprocessors.
@@ -93,15 +115,7 @@ impl Device {
     }
 
     pub fn capacity(&self) -> Result<Capacity> {
-        if let Some(gpu) = self.gpu() {
-            return gpu.capacity();
-        }
-        let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
-        let system = System::new_with_specifics(memory);
-        Ok(Capacity {
-            total: system.total_memory() as usize,
-            free: system.available_memory() as usize,
-        })
+        self.gpu().map_or_else(|| Ok(Capacity::of_host()), |gpu| gpu.capacity())
     }
 
     /// Bytes handed out so far, whether or not they are still held.
@@ -138,6 +152,35 @@ impl Device {
         }
     }
 
+    /// Queues copying rows of `from` onto rows of `to`, each as far as the shorter goes. Either
+    /// matrix may be [on the host](Matrix::on_host), and `from` on another card.
+    pub fn copy_rows(
+        &self,
+        from: &Matrix<u8>,
+        to: &mut Matrix<u8>,
+        rows: &[(u32, u32)],
+    ) -> Result<()> {
+        let bytes = from.cols().min(to.cols());
+        if bytes == 0 || rows.is_empty() {
+            return Ok(());
+        }
+        if let Some(gpu) = self.gpu() {
+            let copy =
+                |&(source, target)| gpu.queue_copy(&from.row(source), &mut to.row(target), bytes);
+            return rows.iter().try_for_each(copy);
+        }
+        let (sources, targets): (Vec<_>, Vec<_>) = rows.iter().copied().unzip();
+        // Holding one matrix while waiting for the other could deadlock with the opposite copy.
+        let mut passing = vec![0; rows.len() * bytes];
+        from.gather(&sources, bytes, &mut passing)?;
+        to.scatter(&targets, bytes, &passing)
+    }
+
+    /// Waits for all queued work.
+    pub fn synchronize(&self) -> Result<()> {
+        self.gpu().map_or(Ok(()), |gpu| gpu.synchronize())
+    }
+
     /// Readies a plan to run with its scratch in `arena`, compiling whatever kernels are new.
     /// On a GPU it is captured into a graph if `capture` is set.
     pub fn bind(&self, plan: Plan, arena: &Buffer, capture: bool) -> Result<Program> {
@@ -162,7 +205,7 @@ impl Device {
     pub fn run_once(&self, plan: Plan) -> Result<()> {
         let program = self.bind_alone(plan, false)?;
         program.run()?;
-        self.gpu().map_or(Ok(()), |gpu| gpu.synchronize())
+        self.synchronize()
     }
 }
 

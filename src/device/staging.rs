@@ -3,11 +3,12 @@
 
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use cudarc::driver::CudaEvent;
 use lockstream_graphs::Buffer;
 
 use super::gpu::Pinned;
-use super::{Device, Gpu};
+use super::{Device, Gpu, Matrix};
 use crate::error::Result;
 
 /// Host memory for one copy at a time, queued in order with the device's programs.
@@ -61,6 +62,46 @@ impl Staging {
                 // SAFETY: no copy is queued, and the fence guards the memory until this one ends.
                 unsafe { gpu.queue_read(from, &mut memory.bytes()[..from.bytes()]) }?;
                 *copying = Some(gpu.fence()?);
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues filling each of `rows` from the staged bytes, in which they lie one after another.
+    pub fn send_rows<T: Pod>(&mut self, to: &mut Matrix<T>, rows: &[u32]) -> Result<()> {
+        let bytes = to.row_bytes();
+        self.wait()?;
+        match &mut self.0 {
+            Area::Host(staged) => to.scatter(rows, bytes, staged)?,
+            Area::Gpu { gpu, memory, copying } => {
+                // SAFETY: no copy is queued.
+                let parts = unsafe { memory.bytes() }[..rows.len() * bytes].chunks_exact(bytes);
+                let queued = parts.zip(rows).try_for_each(|(part, &row)| {
+                    // SAFETY: the fence guards the memory until the copy ends.
+                    unsafe { gpu.queue_write(&mut to.row(row), part) }
+                });
+                *copying = Some(gpu.fence()?);
+                queued?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The reverse of [`Self::send_rows`].
+    pub fn fetch_rows<T: Pod>(&mut self, from: &Matrix<T>, rows: &[u32]) -> Result<()> {
+        let bytes = from.row_bytes();
+        self.wait()?;
+        match &mut self.0 {
+            Area::Host(staged) => from.gather(rows, bytes, staged)?,
+            Area::Gpu { gpu, memory, copying } => {
+                // SAFETY: no copy is queued.
+                let parts = unsafe { memory.bytes() }[..rows.len() * bytes].chunks_exact_mut(bytes);
+                let queued = parts.zip(rows).try_for_each(|(part, &row)| {
+                    // SAFETY: the fence guards the memory until the copy ends.
+                    unsafe { gpu.queue_read(&from.row(row), part) }
+                });
+                *copying = Some(gpu.fence()?);
+                queued?;
             }
         }
         Ok(())

@@ -2,21 +2,40 @@
 
 use bytemuck::Zeroable;
 
-use super::{Input, Limits, Run, Step};
+use super::{Edit, Input, Limits, Run, Shaped, Step};
 use crate::error::{Error, Result};
 use crate::format::params::LAST_DRAWN;
-use crate::format::{Draw, Family, MAX_TOP_LOGPROBS, PAGE_TOKENS, Row};
+use crate::format::{Draw, Family, MAX_TOP_LOGPROBS, PAGE_TOKENS, Row, Shaping};
 
 /// A step's rows and draws. Kernels trust their indices, so all are checked here.
 pub(super) struct Batch {
     pub family: Family,
     pub rows: Vec<Row>,
     pub draws: Vec<Draw>,
+    /// Slots, each with the start of its page table.
+    pub tables: Vec<(u32, Vec<u32>)>,
+    /// Slots, each with the snapshot that it is saved to afterwards.
+    pub snapshots: Vec<(u32, u32)>,
+    pub awaits_shapes: bool,
+    /// One for each draw, once the step has been given shapes; and the words that they point into.
+    pub shapings: Vec<Shaping>,
+    pub words: Vec<u32>,
 }
+
+pub(super) const UNSHAPED: Shaping = Shaping { mask: -1, edits: 0, edit_count: 0 };
 
 impl Batch {
     pub fn new(step: &Step, limits: &Limits) -> Result<Self> {
-        let mut batch = Self { family: step.family, rows: Vec::new(), draws: Vec::new() };
+        let mut batch = Self {
+            family: step.family,
+            rows: Vec::new(),
+            draws: Vec::new(),
+            tables: Vec::new(),
+            snapshots: Vec::new(),
+            awaits_shapes: step.awaits_shapes,
+            shapings: Vec::new(),
+            words: Vec::new(),
+        };
         let mut taken = vec![false; limits.slots];
         for run in &step.runs {
             match taken.get_mut(run.slot as usize) {
@@ -31,6 +50,39 @@ impl Batch {
             batch.push(run, limits)?;
         }
         Ok(batch)
+    }
+
+    /// Packs the shapes of the draws, and turns the skipped ones into padding.
+    pub fn shape(&mut self, shapes: &[Shaped], vocab: usize) -> Result<()> {
+        if !std::mem::take(&mut self.awaits_shapes) || shapes.len() != self.draws.len() {
+            return Err(Error::Engine(format!(
+                "the newest step does not await {} shapes",
+                shapes.len()
+            )));
+        }
+        for (shaped, draw) in shapes.iter().zip(&mut self.draws) {
+            let mut shaping = UNSHAPED;
+            match shaped {
+                Shaped::Plain => {}
+                Shaped::Skip => draw.slot = -1,
+                Shaped::By(shape) => {
+                    shape.check(vocab)?;
+                    if let Some(allowed) = &shape.allowed {
+                        shaping.mask = self.words.len() as i32;
+                        self.words.extend(allowed);
+                        self.words.resize(shaping.mask as usize + vocab.div_ceil(32), 0);
+                    }
+                    (shaping.edits, shaping.edit_count) =
+                        (self.words.len() as i32, shape.edits.len() as i32);
+                    let words = |&Edit { token, penalty, bias }: &Edit| {
+                        [token, penalty.to_bits(), bias.to_bits()]
+                    };
+                    self.words.extend(shape.edits.iter().flat_map(words));
+                }
+            }
+            self.shapings.push(shaping);
+        }
+        Ok(())
     }
 
     fn push(&mut self, run: &Run, limits: &Limits) -> Result<()> {
@@ -57,7 +109,27 @@ impl Batch {
             return Err(refusal(run, problem));
         }
 
-        let slot = run.slot as i32;
+        if !run.earlier_pages.is_empty() {
+            let in_pool = run.earlier_pages.iter().all(|&page| (page as usize) < limits.pages);
+            if run.earlier_pages.len() != first_page || !in_pool {
+                return Err(refusal(
+                    run,
+                    format!("needs {first_page} earlier pages below {}", limits.pages),
+                ));
+            }
+            self.tables.push((run.slot, run.earlier_pages.clone()));
+        }
+        if let Some(snapshot) = run.snapshot {
+            if snapshot as usize >= limits.tiers.snapshots || !end.is_multiple_of(PAGE_TOKENS) {
+                return Err(refusal(
+                    run,
+                    format!("cannot be saved at {end} as snapshot {snapshot}"),
+                ));
+            }
+            self.snapshots.push((run.slot, snapshot));
+        }
+
+        let (slot, first_row) = (run.slot as i32, self.rows.len());
         self.rows.extend((run.start..).zip(tokens).map(|(position, token)| Row {
             token,
             position: position as i32,
@@ -66,11 +138,13 @@ impl Batch {
             before: (position - run.start) as i32,
             after: (end - 1 - position) as i32,
         }));
-        self.draws.extend(run.draw.map(|sampling| Draw {
+        let Some(sampling) = run.draw else { return Ok(()) };
+        let drawing = if run.scored { first_row } else { self.rows.len() - 1 }..self.rows.len();
+        self.draws.extend(drawing.map(|row| Draw {
             seed: sampling.seed,
-            row: self.rows.len() as i32 - 1,
+            row: row as i32,
             slot,
-            position: end as i32,
+            position: self.rows[row].position + 1,
             choice: sampling.choice,
             temperature: sampling.temperature,
             top_k: sampling.top_k,

@@ -6,8 +6,8 @@ use lockstream_graphs::{Buckets, Plan};
 use super::{Limits, Options};
 use crate::cache::Cache;
 use crate::device::{Device, Matrix};
-use crate::error::Result;
-use crate::format::{Activation, Draw, Drawn, Family, Row};
+use crate::error::{Error, Result};
+use crate::format::{Activation, Draw, Drawn, EDIT_WORDS, Family, Row, Shaping};
 use crate::model::{Checkpoint, Model};
 use crate::ops::{self, Recording};
 
@@ -28,6 +28,8 @@ pub(super) struct Exchange {
     pub draws: Matrix<Draw>,
     pub logits: Matrix<f32>,
     pub drawn: Matrix<Drawn>,
+    pub shapings: Matrix<Shaping>,
+    pub shape_words: Matrix<u32>,
 }
 
 /// One family's buckets, smallest first.
@@ -43,6 +45,8 @@ pub(super) struct Rung<P> {
     pub draws: usize,
     pub forward: P,
     pub sample: P,
+    /// In place of `sample`, for a step in which any draw is shaped.
+    pub shape_and_sample: P,
 }
 
 impl Blueprint {
@@ -54,22 +58,37 @@ impl Blueprint {
         limits: Limits,
         progress: &dyn Fn(usize),
     ) -> Result<Self> {
-        let model = Model::load(device, checkpoint, progress)?;
-        let layout = options.cache_layout(checkpoint.config());
-        let mut cache =
-            Cache::allocate(device, layout, limits.pages, limits.slots, limits.context)?;
+        Self::of(device, &Model::load(device, checkpoint, progress)?, options, limits)
+    }
+
+    /// Plans the steps of a model that is in the memory of `device`'s card.
+    pub fn of(device: &Device, model: &Model, options: &Options, limits: Limits) -> Result<Self> {
+        let (layout, states) =
+            (options.cache_layout(model.config()), (limits.slots, limits.tiers.snapshots));
+        let mut cache = Cache::allocate(device, layout, limits.pages, states, limits.context)?;
         let (rows, draws) =
             (limits.prefill_tokens.max(limits.slots), limits.prefill_draws.max(limits.slots));
+        // Any draw may have a mask, and one for each slot an edit for every token.
+        let shape_words =
+            draws * limits.vocab.div_ceil(32) + limits.slots * EDIT_WORDS * limits.vocab;
+        if i32::try_from(shape_words).is_err() {
+            return Err(Error::Options(format!(
+                "--max-running-requests is {}, which is too many for a vocabulary of {}",
+                limits.slots, limits.vocab
+            )));
+        }
         let exchange = Exchange {
             rows: Matrix::zeros(device, "rows", rows, 1)?,
             draws: Matrix::zeros(device, "draws", draws, 1)?,
             logits: Matrix::zeros(device, "logits", draws, limits.vocab)?,
             drawn: Matrix::zeros(device, "drawn", draws, 1)?,
+            shapings: Matrix::zeros(device, "shapings", draws, 1)?,
+            shape_words: Matrix::zeros(device, "shape words", shape_words, 1)?,
         };
 
         let ordering = options.ordering();
         let mut planner =
-            Planner { device, model: &model, cache: &mut cache, exchange: &exchange, ordering };
+            Planner { device, model, cache: &mut cache, exchange: &exchange, ordering };
         let mut ladder = |family, smallest, largest, draws: usize| -> Result<_> {
             let buckets = Buckets::new(bucket_sizes(smallest, largest))?;
             let plan = if options.float32 { Planner::rung::<f32> } else { Planner::rung::<bf16> };
@@ -86,7 +105,7 @@ impl Blueprint {
     pub fn scratch_bytes(&self) -> usize {
         let rungs = self.prefill.rungs.iter().chain(&self.decode.rungs);
         rungs
-            .flat_map(|rung| [&rung.forward, &rung.sample])
+            .flat_map(|rung| [&rung.forward, &rung.sample, &rung.shape_and_sample])
             .map(Plan::scratch_bytes)
             .fold(0, usize::max)
     }
@@ -131,9 +150,24 @@ impl Planner<'_> {
         let mut forward = Recording::<A>::new(self.device, family)?;
         self.model.forward(&mut forward, inputs, self.cache, &mut logits)?;
         let mut sample = Recording::<A>::new(self.device, family)?;
-        ops::sample(&mut sample, inputs.1, &logits, &mut drawn, &mut self.cache.last_drawn)?;
-        let (forward, sample) = (forward.finish(&self.ordering)?, sample.finish(&self.ordering)?);
-        Ok(Rung { rows, draws, forward, sample })
+        ops::sample(
+            &mut sample,
+            inputs.1,
+            (&logits, None),
+            &mut drawn,
+            &mut self.cache.last_drawn,
+        )?;
+
+        let mut both = Recording::<A>::new(self.device, family)?;
+        let mut shaped = both.scratch("shaped logits", draws, logits.cols());
+        let Exchange { shapings, shape_words, .. } = self.exchange;
+        ops::shape_logits(&mut both, &shapings.view(0..draws), shape_words, &logits, &mut shaped)?;
+        let choices = (&logits, Some(&shaped));
+        ops::sample(&mut both, inputs.1, choices, &mut drawn, &mut self.cache.last_drawn)?;
+
+        let finish = |recording: Recording<A>| recording.finish(&self.ordering);
+        let (forward, sample) = (finish(forward)?, finish(sample)?);
+        Ok(Rung { rows, draws, forward, sample, shape_and_sample: finish(both)? })
     }
 }
 

@@ -4,7 +4,9 @@ use std::cell::Cell;
 use std::fmt;
 
 use super::blueprint::Blueprint;
-use super::{Limits, Options};
+use super::scheduler::SWAP_SLACK;
+use super::{HostTier, Limits, Mode, Options};
+use crate::cache::{CacheLayout, Tiers};
 use crate::device::{Capacity, Device};
 use crate::error::{Error, Result};
 use crate::format::PAGE_TOKENS;
@@ -16,6 +18,12 @@ const DRIVER_RESERVE: usize = 1 << 30;
 const PREFILL_DRAWS: usize = 16;
 /// A grid's slower axes end at 65,535 blocks, which larger steps can exceed.
 const MAX_STEP_ROWS: usize = 32_768;
+/// A decode worker computes only the prompts that come without a rendezvous, such as health checks.
+const DECODE_WORKERS_CHUNK: usize = 512;
+/// A prefix cache may hold this many tokens even if the running requests could never use them all.
+const CACHE_TOKENS: usize = 1 << 22;
+/// Snapshots for each page, unless the operator says otherwise: 18% of Flash's cache memory.
+const SNAPSHOT_RATIO: f64 = 0.05;
 
 /// What a device's memory is spent on, in bytes, and the limits that follow.
 #[derive(Debug, Clone, Copy)]
@@ -27,6 +35,10 @@ pub struct Budget {
     /// Windows, compressor tails and page tables.
     pub slots: usize,
     pub pages: usize,
+    pub snapshots: usize,
+    /// In host memory: the prefix cache's second tier, and the room for pre-empted requests.
+    pub host_tier: usize,
+    pub swap: usize,
 }
 
 impl Budget {
@@ -38,6 +50,17 @@ impl Budget {
         checkpoint: &Checkpoint,
         options: &Options,
     ) -> Result<Self> {
+        Self::shared(device, capacity, 1, checkpoint, options)
+    }
+
+    /// The budget of one of several `workers`, which share the weights and split the rest evenly.
+    pub fn shared(
+        device: &Device,
+        capacity: Capacity,
+        workers: usize,
+        checkpoint: &Checkpoint,
+        options: &Options,
+    ) -> Result<Self> {
         let config = checkpoint.config();
         let mut limits = wanted(config, options, device.kernels().is_some())?;
         let (dry, weights) = (device.dry(), Cell::new(0));
@@ -46,7 +69,8 @@ impl Budget {
             Blueprint::new(&dry, checkpoint, options, Limits { pages: 1, ..limits }, &count)?;
         let slots =
             rehearsal.cache.slots.buffer().bytes() + rehearsal.cache.page_table.buffer().bytes();
-        let page = options.cache_layout(config).page_bytes();
+        let layout = options.cache_layout(config);
+        let (page, snapshot) = (layout.page_bytes(), layout.snapshot_bytes());
         let fixed = dry.allocated() - page + rehearsal.scratch_bytes();
         let (weights, scratch) = (weights.get(), fixed - weights.get() - slots);
 
@@ -55,30 +79,89 @@ impl Budget {
         let allowed = share.min(capacity.free.saturating_sub(reserve));
         // Without a stated context, any pool that holds one prefill step will do.
         let least = options.context_length.unwrap_or(limits.prefill_tokens);
-        let least_pages = least.div_ceil(PAGE_TOKENS) * page;
-        if fixed + least_pages > allowed {
+        let cache = |pages| pages * page + snapshots(options, pages, limits.slots) * snapshot;
+        let need = |pages| weights + workers * (scratch + slots + cache(pages));
+        let least_pages = least.div_ceil(PAGE_TOKENS);
+        if need(least_pages) > allowed {
             return Err(Error::Budget(format!(
                 "the model needs {} on {}: {} of weights, {} of scratch, {} for {} running requests \
                  and {} of cache for {least} tokens. It may use {}: --mem-fraction-static is {} of \
                  {}, and {} is free. Beyond the weights, --context-length, --max-running-requests \
                  and --chunked-prefill-size lower the need",
-                Size(fixed + least_pages),
+                Size(need(least_pages)),
                 device.name(),
                 Size(weights),
-                Size(scratch),
-                Size(slots),
-                limits.slots,
-                Size(least_pages),
+                Size(workers * scratch),
+                Size(workers * slots),
+                workers * limits.slots,
+                Size(workers * cache(least_pages)),
                 Size(allowed),
                 options.mem_fraction,
                 Size(capacity.total),
                 Size(capacity.free),
             )));
         }
-        limits.pages = limits.pages.min((allowed - fixed).checked_div(page).unwrap_or(usize::MAX));
+        limits.pages = (least_pages..=limits.pages)
+            .take_while(|&pages| need(pages) <= allowed)
+            .last()
+            .unwrap_or(limits.pages);
         limits.context = limits.context.min(limits.pages * PAGE_TOKENS);
-        Ok(Self { limits, weights, scratch, slots, pages: limits.pages * page })
+        limits.tiers = tiers(options, &layout, limits)?;
+        let Tiers { snapshots, host_pages, host_snapshots, swap_pages } = limits.tiers;
+        Ok(Self {
+            limits,
+            weights,
+            scratch,
+            slots,
+            pages: limits.pages * page,
+            snapshots: snapshots * snapshot,
+            host_tier: host_pages * page + host_snapshots * snapshot,
+            swap: swap_pages * page,
+        })
     }
+}
+
+/// A decode worker has no prefix cache: that holds only what prefill computed.
+fn caches_prefixes(options: &Options) -> bool {
+    options.prefix_cache && options.disaggregation.mode != Mode::Decode
+}
+
+fn snapshots(options: &Options, pages: usize, slots: usize) -> usize {
+    let by_ratio = |ratio: f64| (pages as f64 * ratio).ceil() as usize;
+    match options.snapshot_ratio {
+        _ if !caches_prefixes(options) => 0,
+        Some(ratio) => by_ratio(ratio),
+        None => by_ratio(SNAPSHOT_RATIO).max(slots.min(pages)),
+    }
+}
+
+fn tiers(options: &Options, layout: &CacheLayout, limits: Limits) -> Result<Tiers> {
+    let snapshots = snapshots(options, limits.pages, limits.slots);
+    let mut tiers = Tiers { snapshots, ..Tiers::default() };
+    // With room on the host for the longest request, all the device's pages can be in use at once.
+    // A prefill worker's requests have all their pages from the start.
+    if options.disaggregation.mode != Mode::Prefill {
+        let longest = limits.context.div_ceil(PAGE_TOKENS);
+        tiers.swap_pages = longest + longest.div_ceil(SWAP_SLACK - 1);
+    }
+    if let Some(size) = options.host_tier.filter(|_| caches_prefixes(options)) {
+        let on_device = limits.pages * layout.page_bytes() + snapshots * layout.snapshot_bytes();
+        let ratio = match size {
+            HostTier::Ratio(ratio) => ratio,
+            HostTier::Gigabytes(size) => size * 1e9 / on_device as f64,
+        };
+        // The cap keeps an absurd size from overflowing before it is refused.
+        let times = |units: usize| ((units as f64 * ratio) as usize).min(u32::MAX as usize);
+        (tiers.host_pages, tiers.host_snapshots) = (times(limits.pages), times(snapshots));
+        if tiers.host_snapshots == 0 {
+            return Err(Error::Options(format!(
+                "a host tier of {} holds no prefix; --hicache-size or --hicache-ratio must give at least {}",
+                Size((ratio * on_device as f64) as usize),
+                Size(on_device.div_ceil(snapshots)),
+            )));
+        }
+    }
+    Ok(tiers)
 }
 
 /// The limits that the options ask for, were memory no object.
@@ -90,11 +173,18 @@ fn wanted(config: &Config, options: &Options, on_gpu: bool) -> Result<Limits> {
     if options.float32 && options.fp8_index_keys {
         return refuse("--dtype float32 rounds nothing, so it excludes --index-k-dtype fp8".into());
     }
+    if let Some(ratio) = options.snapshot_ratio.filter(|ratio| !(*ratio > 0.0 && *ratio <= 1.0)) {
+        return refuse(format!("--swa-full-tokens-ratio is {ratio}, not in (0, 1]"));
+    }
+    if options.host_tier.is_some() && !options.prefix_cache {
+        return refuse("--enable-hierarchical-cache excludes --disable-radix-cache".into());
+    }
     let longest = config.max_position_embeddings;
     for (flag, value, most) in [
         ("--context-length", options.context_length, longest),
         ("--max-total-tokens", options.max_total_tokens, i32::MAX as usize),
         ("--max-running-requests", options.max_running_requests, MAX_STEP_ROWS),
+        ("--max-queued-requests", Some(options.max_queued_requests), usize::MAX),
         ("--chunked-prefill-size", options.chunked_prefill_size, MAX_STEP_ROWS),
     ] {
         if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
@@ -111,13 +201,20 @@ fn wanted(config: &Config, options: &Options, on_gpu: bool) -> Result<Limits> {
 
     let (slots, chunk) = if on_gpu { (128, 8192) } else { (64, 512) };
     let slots = options.max_running_requests.unwrap_or(slots);
+    let mut chunk = options.chunked_prefill_size.unwrap_or(chunk);
+    if options.disaggregation.mode == Mode::Decode {
+        chunk = chunk.min(DECODE_WORKERS_CHUNK);
+    }
+    let for_cache = if caches_prefixes(options) { CACHE_TOKENS / PAGE_TOKENS } else { 0 };
+    let useful = (slots * context.div_ceil(PAGE_TOKENS)).max(for_cache);
     Ok(Limits {
         vocab: config.vocab_size,
         context,
         slots,
-        pages: (slots * context.div_ceil(PAGE_TOKENS)).min(total.div_ceil(PAGE_TOKENS)),
-        prefill_tokens: options.chunked_prefill_size.unwrap_or(chunk).min(context),
-        prefill_draws: PREFILL_DRAWS.min(slots),
+        pages: useful.min(total.div_ceil(PAGE_TOKENS)),
+        prefill_tokens: chunk.min(context),
+        prefill_draws: PREFILL_DRAWS,
+        tiers: Tiers::default(),
     })
 }
 
@@ -125,20 +222,24 @@ impl fmt::Display for Budget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
-            "{} of weights, {} of scratch, {} for {} running requests, {} of cache for {} tokens; \
-             context length {}",
+            "{} of weights, {} of scratch, {} for {} running requests, {} of cache for {} tokens, \
+             {} for {} snapshots; on the host, {} for pre-emption and {} of cache; context length {}",
             Size(self.weights),
             Size(self.scratch),
             Size(self.slots),
             self.limits.slots,
             Size(self.pages),
             self.limits.pages * PAGE_TOKENS,
+            Size(self.snapshots),
+            self.limits.tiers.snapshots,
+            Size(self.swap),
+            Size(self.host_tier),
             self.limits.context,
         )
     }
 }
 
-struct Size(usize);
+pub(super) struct Size(pub usize);
 
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,112 +1,156 @@
-//! The engine's thread, and the handle through which other threads reach it.
+//! The handle through which other threads reach an engine's workers.
 
-use std::any::Any;
-use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, mpsc};
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
-use super::scheduler::{RequestId, Scheduler};
-use super::{Event, Execute, Finish, Limits, Request, Sampling, Shaper, Stats, Token};
-use crate::error::{Error, Result};
-use crate::format::MAX_TOP_LOGPROBS;
+use super::clients::Sink;
+use super::handovers::Role;
+use super::scheduler::{Half, Job, RequestId};
+use super::shape::next_shape;
+use super::validate::validate;
+use super::worker::{Command, Desk, Worker};
+use super::{
+    Event, Execute, Finish, Limits, Options, Rendezvous, Request, Shape, Shaper, Stats, Token,
+};
+use crate::error::Result;
+use crate::transfer::Listener;
+use crate::vitals::{Vitals, lock};
 
-/// A running model. Dropping it fails the pending requests and waits for its thread to end.
+/// How often the watchdog looks for dead threads, overdue tasks and unpaired requests.
+const WATCHDOG_PERIOD: Duration = Duration::from_millis(50);
+
+/// A running model. Dropping it fails the pending requests and waits for their steps to end.
 pub struct Engine {
     limits: Limits,
-    mailbox: Arc<Mailbox>,
-    thread: Option<JoinHandle<()>>,
+    /// One, or a prefill and a decode worker that serve each request together.
+    stations: Arc<[Station]>,
+    next_room: AtomicU64,
+    vitals: Vitals,
+    threads: Vec<JoinHandle<()>>,
+    listener: Option<Listener>,
 }
 
-/// Keeps a request alive. Dropping it cancels the request, queued or running; the request's sink
-/// is then dropped without a final event.
-#[must_use = "dropping the ticket cancels the request"]
-pub struct Ticket {
-    id: RequestId,
-    mailbox: Arc<Mailbox>,
+/// One worker, as other threads see it.
+struct Station {
+    desk: Arc<Desk>,
+    role: Role,
 }
+
+/// Keeps a request alive. Dropping it cancels the request at any stage, on both workers if it has
+/// two; the request's sink is then dropped without a final event.
+#[must_use = "dropping the ticket cancels the request"]
+pub struct Ticket(Vec<(Arc<Desk>, RequestId)>);
 
 impl Engine {
-    /// Starts the thread that schedules requests onto `executor`.
+    /// Starts the thread that schedules requests onto `executor`, with no cache tiers.
     ///
     /// # Errors
     ///
-    /// [`Error::Options`] if a limit is zero or the pages cannot hold one whole context, and
-    /// [`Error::Engine`] if the system has no thread to give.
+    /// If a limit is zero, the pages cannot hold one whole context, or no thread can be started.
     pub fn spawn(executor: Box<dyn Execute + Send>, limits: Limits) -> Result<Self> {
-        let mailbox = Arc::new(Mailbox::default());
-        let worker = Worker {
-            executor,
-            scheduler: Scheduler::new(limits)?,
-            sinks: BTreeMap::new(),
-            mailbox: Arc::clone(&mailbox),
-        };
-        let thread =
-            thread::Builder::new().name("engine".to_owned()).spawn(move || worker.run()).map_err(
-                |cause| Error::Engine(format!("cannot start the engine's thread: {cause}")),
-            )?;
-        Ok(Self { limits, mailbox, thread: Some(thread) })
+        let Options { watchdog_timeout, max_queued_requests, .. } = Options::default();
+        let vitals = Vitals::new(watchdog_timeout);
+        let (worker, desk) = Worker::new(executor, (limits, max_queued_requests), None, &vitals)?;
+        Self::run(vec![(worker, desk, Role::Unified)], limits, vitals, None)
+    }
+
+    pub(super) fn run(
+        workers: Vec<(Worker, Arc<Desk>, Role)>,
+        limits: Limits,
+        vitals: Vitals,
+        listener: Option<Listener>,
+    ) -> Result<Self> {
+        let (workers, stations): (Vec<_>, Vec<_>) = workers
+            .into_iter()
+            .map(|(worker, desk, role)| (worker, Station { desk, role }))
+            .unzip();
+        let (stations, next_room, threads) = (stations.into(), AtomicU64::new(0), Vec::new());
+        let mut engine = Self { limits, stations, next_room, vitals, threads, listener };
+        for worker in workers {
+            engine.threads.push(engine.vitals.spawn("engine", || worker.run())?);
+        }
+        let (stations, vitals) = (Arc::clone(&engine.stations), engine.vitals.clone());
+        engine.vitals.spawn("watchdog", move || {
+            while vitals.check().is_ok() {
+                for station in stations.iter() {
+                    if let Role::Prefill(prefill) = &station.role {
+                        prefill.expire();
+                    }
+                }
+                thread::sleep(WATCHDOG_PERIOD);
+            }
+            close(&stations, &vitals);
+            Ok(())
+        })?;
+        Ok(engine)
     }
 
     pub fn limits(&self) -> Limits {
         self.limits
     }
 
+    /// Where a prefill worker takes calls from decode workers.
+    pub fn bootstrap_address(&self) -> Option<SocketAddr> {
+        self.listener.as_ref().map(Listener::address)
+    }
+
     /// Queues a request whose events go to `sink`.
     ///
-    /// The sink is called on the engine's thread, so it must not block. If it panics, its request
-    /// is cancelled. It is never called if this returns an error.
+    /// The sink is called on one of the engine's threads, so it must not block. If it panics, its
+    /// request is cancelled.
     ///
     /// # Errors
     ///
-    /// [`Error::Request`] for a value out of range, [`Error::ContextLength`] if prompt and reply
-    /// do not fit, and the error of [`Engine::health`] once the engine has stopped.
+    /// `Request` for a value out of range, `ContextLength` if prompt and reply do not fit,
+    /// `Overloaded` if the queue is full, `Handover` if the room is in use or has failed, and the
+    /// error of [`Engine::health`] once the engine has stopped.
     pub fn submit(
         &self,
         request: Request,
         sink: impl FnMut(Event) + Send + 'static,
     ) -> Result<Ticket> {
-        validate(&request, self.limits)?;
-        let mut inbox = self.mailbox.lock();
-        inbox.health()?;
-        let id = inbox.next_id;
-        inbox.next_id += 1;
-        inbox.commands.push(Command::Submit(id, request, Box::new(sink)));
-        self.mailbox.changed.notify_one();
-        Ok(Ticket { id, mailbox: Arc::clone(&self.mailbox) })
+        self.submit_shaped(request, None, sink)
     }
 
     /// [`Engine::submit`], with each draw shaped by `shaper` if there is one.
     pub fn submit_shaped(
         &self,
-        request: Request,
-        shaper: Option<Box<dyn Shaper>>,
+        mut request: Request,
+        mut shaper: Option<Box<dyn Shaper>>,
         sink: impl FnMut(Event) + Send + 'static,
     ) -> Result<Ticket> {
-        if shaper.is_some() || request.score_from.is_some() {
-            return Err(Error::Request(
-                "this engine neither shapes draws nor scores prompts".into(),
-            ));
+        let checked = self.health().and_then(|()| validate(&request, self.limits)).and_then(|()| {
+            shaper.as_mut().map(|own| next_shape(&mut **own, None, self.limits.vocab)).transpose()
+        });
+        let mut ticket = Ticket(Vec::new());
+        match &*self.stations {
+            [prefill, decode] => {
+                let (shape, room) = (checked?, self.next_room.fetch_add(1, Ordering::Relaxed));
+                request.rendezvous =
+                    Some(Rendezvous { host: String::new(), port: None, room, part: 0 });
+                request.max_new_tokens.get_or_insert(self.limits.context - request.prompt.len());
+                ticket.0.push(decode.take(
+                    request.clone(),
+                    Ok(shape.clone()),
+                    shaper,
+                    Box::new(sink),
+                )?);
+                // Whatever becomes of this half, the other hears of it through the hand-over.
+                ticket.0.push(prefill.take(request, Ok(shape), None, Box::new(drop))?);
+            }
+            only => ticket.0.push(only[0].take(request, checked, shaper, Box::new(sink))?),
         }
-        self.submit(request, sink)
-    }
-
-    /// Each worker's state: one entry, or prefill's and decode's in [`Mode::Local`](super::Mode).
-    pub fn stats(&self) -> Vec<Stats> {
-        vec![Stats { role: "unified", ..Stats::default() }]
-    }
-
-    /// Empties both tiers of the prefix cache, and blocks until that is done. Running requests
-    /// keep what they use.
-    pub fn flush_cache(&self) -> Result<()> {
-        self.health()
+        Ok(ticket)
     }
 
     /// Runs a request to its end, blocking the calling thread.
     ///
     /// # Errors
     ///
-    /// Those of [`Engine::submit`], and [`Error::Engine`] if the request fails on the way.
+    /// Those of [`Engine::submit`], and whatever fails the request on the way.
     pub fn generate(&self, request: Request) -> Result<(Vec<Token>, Finish)> {
         let (sender, events) = mpsc::channel();
         let _ticket = self.submit(request, move |event| drop(sender.send(event)))?;
@@ -121,214 +165,99 @@ impl Engine {
         }
     }
 
-    /// Whether the engine's thread is alive.
+    /// Each worker's state: one entry, or prefill's and decode's in [`Mode::Local`](super::Mode).
+    pub fn stats(&self) -> Vec<Stats> {
+        let of_station = |Station { desk, role }: &Station| {
+            let (stats, taken) = lock(&desk.published).clone();
+            Stats { role: role.name(), ..stats.aged(taken.elapsed()) }
+        };
+        self.stations.iter().map(of_station).collect()
+    }
+
+    /// Empties both tiers of the prefix cache, and blocks until that is done. Running requests
+    /// keep what they use.
+    pub fn flush_cache(&self) -> Result<()> {
+        let (done, all_done) = mpsc::channel();
+        for station in self.stations.iter() {
+            drop(station.desk.commands.send(Command::Flush(done.clone())));
+        }
+        drop(done);
+        while all_done.recv_timeout(WATCHDOG_PERIOD) == Err(mpsc::RecvTimeoutError::Timeout) {
+            self.health()?;
+        }
+        self.health()
+    }
+
+    /// Whether all the engine's threads are alive, and none has been at one task for too long.
     ///
     /// # Errors
     ///
-    /// [`Error::Engine`] with the cause of its death.
+    /// `Engine`, with the cause. It never recovers.
     pub fn health(&self) -> Result<()> {
-        self.mailbox.lock().health()
+        self.vitals.check()
+    }
+}
+
+impl Station {
+    /// `checked` is the request's first shape, or why it is refused.
+    fn take(
+        &self,
+        request: Request,
+        checked: Result<Option<Shape>>,
+        shaper: Option<Box<dyn Shaper>>,
+        sink: Sink,
+    ) -> Result<(Arc<Desk>, RequestId)> {
+        let Desk { clients, commands, .. } = &*self.desk;
+        let (prompt, rendezvous) = (&request.prompt, request.rendezvous.as_ref());
+        let queued = checked.and_then(|shape| Ok((shape, clients.add(sink)?)));
+        let (shape, id) = queued.inspect_err(|error| {
+            rendezvous.into_iter().for_each(|own| self.role.turn_away(prompt, own, error));
+        })?;
+        let opened =
+            rendezvous.map_or(Ok(None), |own| self.role.open((id, prompt), own, commands.clone()));
+        let handover = opened.inspect_err(|_| clients.remove(id))?;
+        let half = handover.as_ref().map_or(Half::Whole, |(_, end)| end.half());
+        // A worker that is gone has stopped the engine, whose watchdog fails the request.
+        drop(commands.send(Command::Submit(
+            id,
+            Box::new(Job { request, half, shape }),
+            shaper,
+            handover,
+        )));
+        Ok((Arc::clone(&self.desk), id))
+    }
+}
+
+/// Fails the requests of an engine that has stopped, and lets its workers end.
+fn close(stations: &[Station], vitals: &Vitals) {
+    let error = vitals.stop("it was shut down");
+    for Station { desk, .. } in stations {
+        drop(desk.commands.send(Command::Wake));
+        desk.clients.close(&error);
     }
 }
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        self.mailbox.close("it was shut down");
-        // A sink may own the last reference to the engine, and a thread cannot wait for itself.
-        if let Some(thread) = self.thread.take()
-            && thread.thread().id() != thread::current().id()
-        {
-            // The panic hook has already reported whatever this could return.
-            let _ = thread.join();
+        let was_healthy = self.health().is_ok();
+        close(&self.stations, &self.vitals);
+        // A frozen thread never ends. And a sink may own the last reference to the engine, whose
+        // thread cannot wait for itself.
+        for thread in self.threads.drain(..) {
+            if was_healthy && thread.thread().id() != thread::current().id() {
+                thread.join().expect("the thread catches its own panics");
+            }
         }
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let mut inbox = self.mailbox.lock();
-        // The thread needs no waking: it sleeps only when there is nothing to cancel.
-        if inbox.closed.is_none() {
-            inbox.commands.push(Command::Cancel(self.id));
+        for (desk, id) in &self.0 {
+            drop(desk.commands.send(Command::Cancel(*id)));
+            desk.clients.remove(*id);
         }
     }
-}
-
-fn validate(request: &Request, limits: Limits) -> Result<()> {
-    let refuse = |field: &str, value: &dyn std::fmt::Display, allowed: &str| {
-        Err(Error::Request(format!("`{field}` is {value}, but must be {allowed}")))
-    };
-    if request.prompt.is_empty() {
-        return refuse("prompt", &"empty", "at least one token long");
-    }
-    for (field, ids) in [("prompt", &request.prompt), ("stop_ids", &request.stop_ids)] {
-        if let Some(index) = ids.iter().position(|&id| id as usize >= limits.vocab) {
-            let allowed = format!("below the vocabulary size, {}", limits.vocab);
-            return refuse(&format!("{field}[{index}]"), &ids[index], &allowed);
-        }
-    }
-    let (prompt, output) = (request.prompt.len(), request.max_new_tokens.unwrap_or(0).max(1));
-    if prompt.saturating_add(output) > limits.context {
-        return Err(Error::ContextLength { limit: limits.context, prompt, output });
-    }
-    let Sampling { temperature, top_p, min_p, top_logprobs, .. } = request.sampling;
-    if !(0.0..f32::INFINITY).contains(&temperature) {
-        return refuse("temperature", &temperature, "finite and at least 0");
-    }
-    if top_p == 0.0 || !(0.0..=1.0).contains(&top_p) {
-        return refuse("top_p", &top_p, "above 0 and at most 1");
-    }
-    if !(0.0..=1.0).contains(&min_p) {
-        return refuse("min_p", &min_p, "from 0 to 1");
-    }
-    if top_logprobs as usize > MAX_TOP_LOGPROBS {
-        return refuse("top_logprobs", &top_logprobs, &format!("at most {MAX_TOP_LOGPROBS}"));
-    }
-    Ok(())
-}
-
-type Sink = Box<dyn FnMut(Event) + Send>;
-
-enum Command {
-    Submit(RequestId, Request, Sink),
-    Cancel(RequestId),
-}
-
-/// The queue and its closing share one lock, so a request is either refused or gets a final event.
-///
-/// No sink is called or dropped under the lock, since a sink may own a [`Ticket`].
-#[derive(Default)]
-struct Mailbox {
-    inbox: Mutex<Inbox>,
-    changed: Condvar,
-}
-
-#[derive(Default)]
-struct Inbox {
-    commands: Vec<Command>,
-    next_id: RequestId,
-    closed: Option<Error>,
-}
-
-const NEVER_POISONED: &str = "nothing panics under the mailbox's lock";
-
-impl Inbox {
-    fn health(&self) -> Result<()> {
-        self.closed.clone().map_or(Ok(()), Err)
-    }
-}
-
-impl Mailbox {
-    fn lock(&self) -> MutexGuard<'_, Inbox> {
-        self.inbox.lock().expect(NEVER_POISONED)
-    }
-
-    /// Takes the queued commands, or gives `None` once the mailbox is closed.
-    fn receive(&self, wait: bool) -> Option<Vec<Command>> {
-        let asleep =
-            |inbox: &mut Inbox| wait && inbox.commands.is_empty() && inbox.closed.is_none();
-        let mut inbox = self.changed.wait_while(self.lock(), asleep).expect(NEVER_POISONED);
-        inbox.closed.is_none().then(|| std::mem::take(&mut inbox.commands))
-    }
-
-    /// Refuses all later requests, with the first cause given.
-    fn close(&self, cause: &str) {
-        let error = Error::Engine(format!("the engine has stopped: {cause}"));
-        self.lock().closed.get_or_insert(error);
-        self.changed.notify_one();
-    }
-}
-
-/// What the engine's thread owns.
-struct Worker {
-    executor: Box<dyn Execute + Send>,
-    scheduler: Scheduler,
-    sinks: BTreeMap<RequestId, Sink>,
-    mailbox: Arc<Mailbox>,
-}
-
-impl Worker {
-    fn run(mut self) {
-        let outcome = catch_unwind(AssertUnwindSafe(|| self.serve())).unwrap_or_else(|payload| {
-            Err(Error::Engine(format!("its thread panicked: {}", panic_message(&*payload))))
-        });
-        if let Err(cause) = outcome {
-            tracing::error!("the engine has stopped: {cause}");
-            self.mailbox.close(&cause.to_string());
-        }
-        self.fail_pending();
-    }
-
-    /// Runs steps until the mailbox is closed.
-    fn serve(&mut self) -> Result<()> {
-        while let Some(commands) = self.mailbox.receive(self.scheduler.is_idle()) {
-            for command in commands {
-                match command {
-                    Command::Submit(id, request, sink) => {
-                        self.sinks.insert(id, sink);
-                        self.scheduler.add(id, request);
-                    }
-                    Command::Cancel(id) => self.cancel(id),
-                }
-            }
-            self.deliver();
-            while let Some(step) = self.scheduler.plan() {
-                self.executor.submit(&step)?;
-            }
-            if self.scheduler.steps_in_flight() > 0 {
-                self.scheduler.complete(self.executor.collect()?)?;
-                self.deliver();
-                if self.scheduler.is_idle() {
-                    self.scheduler.audit()?;
-                }
-            }
-        }
-        // The executor's memory must outlive the steps that use it.
-        (0..self.scheduler.steps_in_flight()).try_for_each(|_| self.executor.collect().map(drop))
-    }
-
-    fn cancel(&mut self, id: RequestId) {
-        self.sinks.remove(&id);
-        self.scheduler.cancel(id);
-    }
-
-    fn deliver(&mut self) {
-        for (id, event) in self.scheduler.take_events() {
-            self.send(id, event);
-        }
-    }
-
-    fn send(&mut self, id: RequestId, event: Event) {
-        let Some(sink) = self.sinks.get_mut(&id) else { return };
-        let is_final = event.is_final();
-        if catch_unwind(AssertUnwindSafe(|| sink(event))).is_err() {
-            self.cancel(id);
-        } else if is_final {
-            self.sinks.remove(&id);
-        }
-    }
-
-    /// Gives the closed mailbox's error to every request that still lacks a final event.
-    fn fail_pending(&mut self) {
-        let mut inbox = self.mailbox.lock();
-        let (commands, error) = (std::mem::take(&mut inbox.commands), inbox.closed.clone());
-        drop(inbox);
-        let error = error.expect("the mailbox is closed");
-        for command in commands {
-            match command {
-                Command::Submit(id, _, sink) => self.sinks.insert(id, sink),
-                Command::Cancel(id) => self.sinks.remove(&id),
-            };
-        }
-        for mut sink in std::mem::take(&mut self.sinks).into_values() {
-            let _ = catch_unwind(AssertUnwindSafe(|| sink(Event::Failed(error.clone()))));
-        }
-    }
-}
-
-fn panic_message(payload: &(dyn Any + Send)) -> &str {
-    let formatted = payload.downcast_ref::<String>().map(String::as_str);
-    formatted.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
 }
 
 #[cfg(test)]

@@ -3,7 +3,9 @@
 mod batch;
 mod blueprint;
 mod budget;
+mod clients;
 mod handle;
+mod handovers;
 #[cfg(test)]
 mod mock;
 mod options;
@@ -14,6 +16,8 @@ mod shape;
 mod start;
 mod stats;
 mod step;
+mod validate;
+mod worker;
 
 pub use blueprint::Blueprint;
 pub use budget::Budget;
@@ -21,6 +25,6 @@ pub use handle::{Engine, Ticket};
 pub use options::{Backend, DeviceChoice, Disaggregation, HostTier, Mode, Options};
 pub use request::{Event, Finish, Prefilled, Rendezvous, Request, Sampling, Token};
 pub use runner::Runner;
-pub use shape::{Edit, Shape, Shaper};
-pub use stats::{Queue, Stats, Totals, Usage};
+pub use shape::{Edit, Shape, Shaped, Shaper};
+pub use stats::{Queue, Stats, Totals};
 pub use step::{Execute, Input, Limits, Run, STEPS_IN_FLIGHT, Step};

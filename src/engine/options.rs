@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use half::bf16;
 
-use crate::cache::CacheLayout;
+use crate::cache::{CacheLayout, Probe};
 use crate::format::{INDEX_DIM, RowFormat};
 use crate::model::Config;
 
@@ -107,6 +107,7 @@ pub struct Options {
     /// How long work may be pending without any progress before the engine counts as dead.
     pub watchdog_timeout: Duration,
     pub disaggregation: Disaggregation,
+    pub probe: Option<Probe>,
 }
 
 impl Default for Options {
@@ -131,6 +132,7 @@ impl Default for Options {
             host_tier: None,
             watchdog_timeout: Duration::from_secs(300),
             disaggregation: Disaggregation::default(),
+            probe: None,
         }
     }
 }
@@ -143,6 +145,21 @@ impl Options {
             (false, false) => (RowFormat::kv::<bf16>(), RowFormat::KeyBf16),
         };
         CacheLayout::new(&config.compress_ratios, kv, index_keys)
+    }
+
+    /// The role and the precision, for the log.
+    pub(super) fn summary(&self) -> String {
+        let role = match self.disaggregation.mode {
+            Mode::Prefill => "prefill",
+            Mode::Decode => "decode",
+            Mode::Unified | Mode::Local => "prefill and decode",
+        };
+        let precision = match (self.float32, self.fp8_index_keys) {
+            (true, _) => "float32",
+            (false, true) => "bf16, with an FP8 cache and FP8 index keys,",
+            (false, false) => "bf16, with an FP8 cache and bf16 index keys,",
+        };
+        format!("{role} in {precision}")
     }
 
     pub(crate) fn ordering(&self) -> lockstream_graphs::Options {

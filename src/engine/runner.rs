@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 
-use bytemuck::{cast_slice, pod_read_unaligned};
+use bytemuck::{Pod, cast_slice, pod_read_unaligned};
 use lockstream_graphs::{Buffer, Plan};
 
-use super::batch::{Batch, idle_draw};
+use super::batch::{Batch, UNSHAPED, idle_draw};
 use super::blueprint::{Blueprint, Exchange, Ladder, Rung};
-use super::{Execute, Limits, Options, STEPS_IN_FLIGHT, Step, Token};
+use super::{Execute, Limits, Options, STEPS_IN_FLIGHT, Shaped, Step, Token};
 use crate::cache::Cache;
-use crate::device::{Device, Program, Staging};
+use crate::device::{Device, Matrix, Program, Staging};
 use crate::error::{Error, Result};
 use crate::format::{Drawn, Family, Row};
 
@@ -21,6 +21,9 @@ pub struct Runner {
     exchange: Exchange,
     prefill: Ladder<Program>,
     decode: Ladder<Program>,
+    /// For the shapes of whichever step has them: two such never wait to draw at once.
+    shapings: Staging,
+    shape_words: Staging,
     /// Lanes that no step is using.
     idle: Vec<Lane>,
     /// Steps that are submitted and not collected, oldest first.
@@ -29,6 +32,7 @@ pub struct Runner {
 
 /// The host memory that one step in flight is copied through.
 struct Lane {
+    tables: Staging,
     rows: Staging,
     draws: Staging,
     drawn: Staging,
@@ -48,6 +52,7 @@ impl Runner {
         let captured_decode = options.cuda_graph_max_bs.map_or(captured, |most| most.min(captured));
         let lane = |_| {
             Ok(Lane {
+                tables: Staging::new(device, cache.page_table.buffer().bytes())?,
                 rows: Staging::new(device, exchange.rows.buffer().bytes())?,
                 draws: Staging::new(device, exchange.draws.buffer().bytes())?,
                 drawn: Staging::new(device, exchange.drawn.buffer().bytes())?,
@@ -56,6 +61,8 @@ impl Runner {
         Ok(Self {
             prefill: bind(device, prefill, &arena, captured)?,
             decode: bind(device, decode, &arena, captured_decode)?,
+            shapings: Staging::new(device, exchange.shapings.buffer().bytes())?,
+            shape_words: Staging::new(device, exchange.shape_words.buffer().bytes())?,
             idle: (0..STEPS_IN_FLIGHT).map(lane).collect::<Result<_>>()?,
             in_flight: VecDeque::new(),
             device: device.clone(),
@@ -93,10 +100,18 @@ impl Runner {
             let problem = format!("a step has {} draws; its bucket has {most}", batch.draws.len());
             return Err(Error::Engine(problem));
         }
+        if self.in_flight.back().is_some_and(|(newest, _)| newest.awaits_shapes) {
+            return Err(Error::Engine(
+                "a step would overwrite logits that await their shapes".into(),
+            ));
+        }
         let full = || Error::Engine(format!("{STEPS_IN_FLIGHT} steps are already in flight"));
         let mut lane = self.idle.pop().ok_or_else(full)?;
         if self.is_asynchronous() {
-            self.launch(&batch, &mut lane)?;
+            self.launch_forward(&batch, &mut lane)?;
+            if !batch.awaits_shapes {
+                self.launch_draws(&batch, &mut lane)?;
+            }
         }
         self.in_flight.push_back((batch, lane));
         Ok(())
@@ -107,24 +122,64 @@ impl Runner {
             .fit(batch.rows.len())
     }
 
-    fn launch(&self, batch: &Batch, lane: &mut Lane) -> Result<()> {
+    fn launch_forward(&self, batch: &Batch, lane: &mut Lane) -> Result<()> {
+        if !batch.tables.is_empty() {
+            let mut table = self.cache.page_table.share();
+            let staged = lane.tables.wait()?.chunks_exact_mut(table.cols() * size_of::<u32>());
+            for (row, (_, pages)) in staged.zip(&batch.tables) {
+                row.fill(0);
+                row[..size_of_val(&pages[..])].copy_from_slice(cast_slice(pages));
+            }
+            let slots: Vec<_> = batch.tables.iter().map(|&(slot, _)| slot).collect();
+            lane.tables.send_rows(&mut table, &slots)?;
+        }
         let rung = self.rung(batch)?;
-        let (mut rows, mut draws) = (batch.rows.clone(), batch.draws.clone());
-        rows.resize(rung.rows, Row::PADDING);
-        draws.resize(rung.draws, idle_draw(0));
-        lane.rows.send(cast_slice(&rows), self.exchange.rows.view(0..rung.rows).buffer_mut())?;
-        lane.draws
-            .send(cast_slice(&draws), self.exchange.draws.view(0..rung.draws).buffer_mut())?;
+        send(&mut lane.rows, &batch.rows, Row::PADDING, self.exchange.rows.view(0..rung.rows))?;
+        send(&mut lane.draws, &batch.draws, idle_draw(0), self.exchange.draws.view(0..rung.draws))?;
         rung.forward.run()?;
-        rung.sample.run()?;
-        lane.drawn.fetch(self.exchange.drawn.view(0..rung.draws).buffer())
+        self.device.copy_rows(
+            &self.cache.slots,
+            &mut self.cache.snapshots.share(),
+            &batch.snapshots,
+        )
+    }
+
+    fn launch_draws(&mut self, batch: &Batch, lane: &mut Lane) -> Result<()> {
+        let (draws, Exchange { shapings, shape_words, .. }) =
+            (self.rung(batch)?.draws, &self.exchange);
+        if batch.shapings.is_empty() {
+            self.rung(batch)?.sample.run()?;
+        } else {
+            if batch.draws.iter().any(|draw| draw.slot < 0) {
+                send(
+                    &mut lane.draws,
+                    &batch.draws,
+                    idle_draw(0),
+                    self.exchange.draws.view(0..draws),
+                )?;
+            }
+            send(&mut self.shapings, &batch.shapings, UNSHAPED, shapings.view(0..draws))?;
+            send(
+                &mut self.shape_words,
+                &batch.words,
+                0,
+                shape_words.view(0..batch.words.len().max(1)),
+            )?;
+            self.rung(batch)?.shape_and_sample.run()?;
+        }
+        lane.drawn.fetch(self.exchange.drawn.view(0..draws).buffer())
     }
 
     fn finish_oldest(&mut self) -> Result<Vec<Option<Token>>> {
-        let none = || Error::Engine("no step is in flight".into());
-        let (batch, mut lane) = self.in_flight.pop_front().ok_or_else(none)?;
+        let (batch, mut lane) = self.in_flight.pop_front().ok_or_else(no_step)?;
+        if batch.awaits_shapes {
+            return Err(Error::Engine(
+                "a step was collected before it was given its shapes".into(),
+            ));
+        }
         if !self.is_asynchronous() {
-            self.launch(&batch, &mut lane)?;
+            self.launch_forward(&batch, &mut lane)?;
+            self.launch_draws(&batch, &mut lane)?;
         }
         let results = lane.drawn.wait()?.chunks_exact(size_of::<Drawn>()).map(pod_read_unaligned);
         let tokens = (batch.draws.iter().zip(results))
@@ -140,9 +195,30 @@ impl Execute for Runner {
         self.enqueue(Batch::new(step, &self.limits)?)
     }
 
+    fn shape(&mut self, shapes: &[Shaped]) -> Result<()> {
+        let (mut batch, mut lane) = self.in_flight.pop_back().ok_or_else(no_step)?;
+        batch.shape(shapes, self.limits.vocab)?;
+        if self.is_asynchronous() {
+            self.launch_draws(&batch, &mut lane)?;
+        }
+        self.in_flight.push_back((batch, lane));
+        Ok(())
+    }
+
     fn collect(&mut self) -> Result<Vec<Option<Token>>> {
         self.finish_oldest()
     }
+}
+
+fn no_step() -> Error {
+    Error::Engine("no step is in flight".into())
+}
+
+/// Queues filling `to` with `values`, and after them with `padding`.
+fn send<T: Pod>(staging: &mut Staging, values: &[T], padding: T, mut to: Matrix<T>) -> Result<()> {
+    let mut values = values.to_vec();
+    values.resize(to.rows(), padding);
+    staging.send(cast_slice(&values), to.buffer_mut())
 }
 
 /// Readies a family's plans, as graphs up to `captured` rows and for eager runs above.
@@ -152,9 +228,15 @@ fn bind(
     arena: &Buffer,
     captured: usize,
 ) -> Result<Ladder<Program>> {
-    let rung = |Rung { rows, draws, forward, sample }| {
+    let rung = |Rung { rows, draws, forward, sample, shape_and_sample }| {
         let bind = |plan| device.bind(plan, arena, rows <= captured);
-        Ok(Rung { rows, draws, forward: bind(forward)?, sample: bind(sample)? })
+        Ok(Rung {
+            rows,
+            draws,
+            forward: bind(forward)?,
+            sample: bind(sample)?,
+            shape_and_sample: bind(shape_and_sample)?,
+        })
     };
     let rungs = plans.rungs.into_iter().map(rung).collect::<Result<_>>()?;
     Ok(Ladder { buckets: plans.buckets, rungs })

@@ -1,11 +1,29 @@
 //! From a checkpoint and launch options to a warm engine.
 
 use std::cell::Cell;
+use std::net::TcpListener;
+use std::sync::Arc;
 
-use super::{Blueprint, Budget, DeviceChoice, Engine, Options, Request, Runner, Sampling};
-use crate::device::Device;
+use super::budget::Size;
+use super::handovers::{Role, Route};
+use super::worker::Worker;
+use super::{
+    Backend, Blueprint, Budget, DeviceChoice, Disaggregation, Engine, Mode, Options, Request,
+    Runner,
+};
+use crate::cache::Areas;
+use crate::device::{Capacity, Device};
 use crate::error::{Error, Result};
-use crate::model::Checkpoint;
+use crate::model::{Checkpoint, Model};
+use crate::transfer::{Decode, DeviceCopies, Endpoint, Listener, Peers, Prefill, Tcp, Transport};
+use crate::vitals::Vitals;
+
+/// One worker, before it has any memory.
+struct Post {
+    device: Device,
+    options: Options,
+    budget: Budget,
+}
 
 impl Engine {
     /// Picks a device, loads the model, compiles and captures its steps, and runs the first ones.
@@ -13,43 +31,173 @@ impl Engine {
     ///
     /// # Errors
     ///
-    /// Before any memory is taken: options that contradict one another, a tensor that is missing or
-    /// mis-shaped, and a model that does not fit.
+    /// Before any memory is taken: options that contradict one another, a bootstrap port that is in
+    /// use, a tensor that is missing or mis-shaped, and a model that does not fit.
     pub fn start(
         checkpoint: &Checkpoint,
         options: &Options,
         progress: &dyn Fn(u64, u64),
     ) -> Result<Self> {
-        let device = pick_device(options)?;
-        let budget = Budget::new(&device, device.capacity()?, checkpoint, options)?;
-        tracing::info!("on {}: {budget}", device.name());
+        let split = &options.disaggregation;
+        let peers = Peers::new(&split.allowed_peers)?;
+        let socket = (split.mode == Mode::Prefill).then(|| bootstrap_socket(split)).transpose()?;
+        let transport = network_transport(split.backend)?;
+        let (posts, side_by_side) = posts(checkpoint, options)?;
 
-        let loaded = Cell::new(0);
-        let blueprint = Blueprint::new(&device, checkpoint, options, budget.limits, &|bytes| {
+        // Workers on one device share its weights.
+        let loading = if side_by_side { &posts[..1] } else { &posts };
+        let (loaded, total) = (Cell::new(0), (loading.len() * posts[0].budget.weights) as u64);
+        let count = |bytes| {
             loaded.set(loaded.get() + bytes as u64);
-            progress(loaded.get(), budget.weights as u64);
-        })?;
-        let runner = Runner::new(&device, blueprint, options, budget.limits)?;
-        let engine = Self::spawn(Box::new(runner), budget.limits)?;
+            progress(loaded.get(), total);
+        };
+        let models = loading.iter().map(|post| Model::load(&post.device, checkpoint, &count));
+        let models: Vec<_> = models.collect::<Result<_>>()?;
 
+        let vitals = Vitals::new(options.watchdog_timeout);
+        let (mut workers, mut all_areas) = (Vec::new(), Vec::new());
+        for (Post { device, options, budget }, model) in posts.iter().zip(models.iter().cycle()) {
+            let blueprint = Blueprint::of(device, model, options, budget.limits)?;
+            let areas = Areas::allocate(
+                device,
+                &blueprint.cache,
+                budget.limits.tiers,
+                options.probe.clone(),
+            )?;
+            let runner = Box::new(Runner::new(device, blueprint, options, budget.limits)?);
+            let limits = (budget.limits, options.max_queued_requests);
+            workers.push(Worker::new(runner, limits, Some(&areas), &vitals)?);
+            all_areas.push(Arc::new(areas));
+        }
+
+        let endpoint = |areas: &Arc<Areas>| -> Result<Endpoint> {
+            let transport = match &all_areas[..] {
+                [prefill, decode] => {
+                    Box::new(DeviceCopies { prefill: prefill.clone(), decode: decode.clone() })
+                }
+                _ => transport(areas.clone(), split)?,
+            };
+            let (model, key, timeout) =
+                (checkpoint.fingerprint(), split.key.clone(), split.timeout);
+            Ok(Endpoint {
+                areas: areas.clone(),
+                transport,
+                model,
+                key,
+                timeout,
+                vitals: vitals.clone(),
+            })
+        };
+        let roles = match split.mode {
+            Mode::Unified => vec![Role::Unified],
+            Mode::Prefill => vec![Role::Prefill(Prefill::new(endpoint(&all_areas[0])?)?)],
+            Mode::Decode => {
+                let (default_port, timeout) = (split.bootstrap_port, split.timeout);
+                let route = Route::Network { peers: Arc::new(peers), default_port, timeout };
+                vec![Role::Decode(Decode::new(endpoint(&all_areas[0])?)?, route)]
+            }
+            Mode::Local => {
+                let prefill = Prefill::new(endpoint(&all_areas[0])?)?;
+                let decode = Decode::new(endpoint(&all_areas[1])?)?;
+                vec![Role::Prefill(prefill.clone()), Role::Decode(decode, Route::Local(prefill))]
+            }
+        };
+        let listener = match (&roles[0], socket) {
+            (Role::Prefill(prefill), Some(socket)) => Some(Listener::start(prefill, socket)?),
+            _ => None,
+        };
+
+        let limits = posts.iter().map(|post| post.budget.limits).min_by_key(|own| own.context);
+        let limits = limits.expect("there is a worker");
+        let workers =
+            workers.into_iter().zip(roles).map(|((worker, desk), role)| (worker, desk, role));
+        let engine = Self::run(workers.collect(), limits, vitals, listener)?;
         // One prefill step and one decode step, so that a broken model fails now and not a user.
-        engine.generate(Request {
-            prompt: vec![0],
-            sampling: Sampling::GREEDY,
-            max_new_tokens: Some(2.min(budget.limits.context - 1)),
-            ..Request::default()
-        })?;
+        let max_new_tokens = Some(2.min(limits.context - 1));
+        engine.generate(Request { prompt: vec![0], max_new_tokens, ..Request::default() })?;
         Ok(engine)
     }
 }
 
+fn bootstrap_socket(
+    Disaggregation { host, bootstrap_port, .. }: &Disaggregation,
+) -> Result<TcpListener> {
+    let socket = TcpListener::bind((host.as_str(), *bootstrap_port)).and_then(|socket| {
+        tracing::info!("decode workers can call {}", socket.local_addr()?);
+        Ok(socket)
+    });
+    socket.map_err(|cause| {
+        Error::Options(format!(
+            "cannot listen on {host}:{bootstrap_port} (--disaggregation-bootstrap-port): {cause}"
+        ))
+    })
+}
+
+type MakeTransport = fn(Arc<Areas>, &Disaggregation) -> Result<Box<dyn Transport>>;
+
+/// Refuses a backend that this build or machine lacks.
+fn network_transport(backend: Backend) -> Result<MakeTransport> {
+    match backend {
+        Backend::Tcp => Ok(|areas, _| Ok(Box::new(Tcp::new(areas)?))),
+        Backend::Nixl => Err(Error::Options(
+            "--disaggregation-transfer-backend nixl needs a build with `--features nixl`".into(),
+        )),
+    }
+}
+
+/// Each worker's device and budget, and whether two of them share a device.
+fn posts(checkpoint: &Checkpoint, options: &Options) -> Result<(Vec<Post>, bool)> {
+    let first = pick_device(options)?;
+    let as_role = |mode| {
+        let disaggregation = Disaggregation { mode, ..options.disaggregation.clone() };
+        Options { disaggregation, ..options.clone() }
+    };
+    let (mut roles, mut side_by_side) = (vec![(first.clone(), options.clone())], false);
+    if options.disaggregation.mode == Mode::Local {
+        let second = match first.gpu() {
+            Some(gpu) => {
+                let next = Some(gpu.ordinal() + 1).filter(|&next| next < gpu.cards());
+                Device::card(
+                    options.disaggregation.decode_gpu_id.or(next).unwrap_or(gpu.ordinal()),
+                )?
+            }
+            None => Device::cpu(),
+        };
+        side_by_side =
+            first.gpu().map(|gpu| gpu.ordinal()) == second.gpu().map(|gpu| gpu.ordinal());
+        // Decode's queue is the one that clients see.
+        let prefill = Options { max_queued_requests: usize::MAX, ..as_role(Mode::Prefill) };
+        roles = vec![(first, prefill), (second, as_role(Mode::Decode))];
+    }
+
+    let post = |(device, options): (Device, Options)| {
+        let workers = 1 + usize::from(side_by_side);
+        let budget = Budget::shared(&device, device.capacity()?, workers, checkpoint, &options)?;
+        tracing::info!("{} on {}: {budget}", options.summary(), device.name());
+        Ok(Post { device, options, budget })
+    };
+    let posts: Vec<_> = roles.into_iter().map(post).collect::<Result<_>>()?;
+    let host: usize = posts.iter().map(|post| post.budget.host_tier + post.budget.swap).sum();
+    let free = Capacity::of_host().free;
+    if host > free {
+        return Err(Error::Budget(format!(
+            "the cache needs {} of host memory, and {} is free; --hicache-size, --hicache-ratio and \
+             --context-length lower the need",
+            Size(host),
+            Size(free),
+        )));
+    }
+    Ok((posts, side_by_side))
+}
+
 fn pick_device(options: &Options) -> Result<Device> {
+    let card = || Device::card(options.base_gpu_id);
     match options.device {
         DeviceChoice::Cuda if options.float32 => Err(Error::Options(
             "--dtype float32 runs on the CPU only, not with --device cuda".into(),
         )),
-        DeviceChoice::Cuda => Device::cuda(),
-        DeviceChoice::Auto if !options.float32 => Ok(Device::cuda().unwrap_or_else(|reason| {
+        DeviceChoice::Cuda => card(),
+        DeviceChoice::Auto if !options.float32 => Ok(card().unwrap_or_else(|reason| {
             tracing::warn!("running on the CPU, since no GPU is usable: {reason}");
             Device::cpu()
         })),

@@ -2,21 +2,7 @@
 
 use std::time::Duration;
 
-/// How a pool's units are spent. The three add up to its size.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Usage {
-    /// Held by a request, or by a copy in progress.
-    pub used: usize,
-    /// Held by the prefix cache alone.
-    pub evictable: usize,
-    pub free: usize,
-}
-
-impl Usage {
-    pub fn size(&self) -> usize {
-        self.used + self.evictable + self.free
-    }
-}
+use crate::cache::Usage;
 
 /// The requests at one stage.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -56,6 +42,18 @@ pub struct Stats {
     pub swap_pages: Usage,
 
     pub totals: Totals,
+}
+
+impl Stats {
+    /// These, as they stand once `time` has passed without any change.
+    pub(super) fn aged(mut self, time: Duration) -> Self {
+        let Self { waiting, pairing, running, preempted, transferring, .. } = &mut self;
+        for queue in [waiting, pairing, running, preempted, transferring] {
+            queue.oldest += if queue.requests > 0 { time } else { Duration::ZERO };
+        }
+        self.since_last_step += time;
+        self
+    }
 }
 
 /// Counts since the start.

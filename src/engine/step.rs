@@ -1,6 +1,7 @@
 //! The unit of work that the scheduler decides on and the runner carries out.
 
-use super::{Sampling, Token};
+use super::{Sampling, Shaped, Token};
+use crate::cache::Tiers;
 use crate::error::Result;
 use crate::format::Family;
 
@@ -10,6 +11,8 @@ pub struct Step {
     pub family: Family,
     /// At most one for each slot.
     pub runs: Vec<Run>,
+    /// Whether it draws only once it has been given its [shapes](Execute::shape).
+    pub awaits_shapes: bool,
 }
 
 /// Consecutive positions of one request.
@@ -22,8 +25,14 @@ pub struct Run {
     pub input: Input,
     /// The pages that these positions fall in, from the page of `start` on.
     pub pages: Vec<u32>,
+    /// The pages before those, if the slot's page table does not have them yet.
+    pub earlier_pages: Vec<u32>,
     /// Whether, and how, to draw a token after the last position.
     pub draw: Option<Sampling>,
+    /// Draws after every position instead.
+    pub scored: bool,
+    /// Where to save the slot after the last position, which ends a page.
+    pub snapshot: Option<u32>,
 }
 
 /// The tokens of a [`Run`].
@@ -47,8 +56,9 @@ pub struct Limits {
     pub pages: usize,
     /// The most tokens in one prefill step.
     pub prefill_tokens: usize,
-    /// The most runs that draw in one prefill step.
+    /// The most draws in one prefill step.
     pub prefill_draws: usize,
+    pub tiers: Tiers,
 }
 
 /// How many steps may be submitted and not yet collected.
@@ -59,7 +69,11 @@ pub trait Execute {
     /// Queues a step. On a GPU this returns before the step has run.
     fn submit(&mut self, step: &Step) -> Result<()>;
 
-    /// Waits for the oldest step that is not yet collected, and gives one entry for each of its
-    /// runs that draws, in order. An entry is `None` where the logits were not finite.
+    /// Lets the newest step draw, with an entry for each of its draws. A step that awaits this gets
+    /// it before it is collected, and before another is submitted.
+    fn shape(&mut self, shapes: &[Shaped]) -> Result<()>;
+
+    /// Waits for the oldest step that is not yet collected, and gives an entry for each of its
+    /// draws, in order. An entry is `None` where the logits were not finite.
     fn collect(&mut self) -> Result<Vec<Option<Token>>>;
 }

@@ -6,7 +6,7 @@ mod rows;
 mod weights;
 
 pub use numbers::{Activation, E2M1, from_e4m3, from_ue8m0, to_e4m3};
-pub use params::{Draw, Drawn, Row};
+pub use params::{Draw, Drawn, Extent, Row, Shaping};
 pub use rows::{BlockLayout, RowFormat, hadamard};
 pub use weights::WeightFormat;
 
@@ -41,6 +41,8 @@ pub const HC_GATES: usize = params::HC_GATES as usize;
 pub const PAGE_TOKENS: usize = params::PAGE_TOKENS as usize;
 /// The most alternatives that a draw reports.
 pub const MAX_TOP_LOGPROBS: usize = params::MAX_TOP_LOGPROBS as usize;
+/// A token, a penalty and a bias.
+pub const EDIT_WORDS: usize = params::EDIT_WORDS as usize;
 
 impl Row {
     pub const PADDING: Self =

@@ -16,6 +16,7 @@ pub const HC_GATES: u32 = 20;
 pub const LAST_DRAWN: i32 = -1;
 pub const TRACE_LENGTH: u32 = 1024;
 pub const KEY_TILE: u32 = 32;
+pub const EDIT_WORDS: u32 = 3;
 pub type bf16 = ::core::ffi::c_ushort;
 #[repr(C)]
 #[derive(Debug, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
@@ -49,6 +50,19 @@ pub struct Drawn {
     pub logprob: f32,
     pub top_tokens: [::core::ffi::c_int; 20usize],
     pub top_logprobs: [f32; 20usize],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct Shaping {
+    pub mask: ::core::ffi::c_int,
+    pub edits: ::core::ffi::c_int,
+    pub edit_count: ::core::ffi::c_int,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+pub struct Extent {
+    pub offset: ::core::ffi::c_uint,
+    pub bytes: ::core::ffi::c_uint,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -295,6 +309,24 @@ pub struct SampleParams {
     pub logits: *const f32,
     pub drawn: *mut Drawn,
     pub last_drawn: *mut ::core::ffi::c_int,
+    pub shaped: *const f32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ShapeLogitsParams {
+    pub shapings: *const Shaping,
+    pub words: *const ::core::ffi::c_uint,
+    pub logits: *const f32,
+    pub shaped: *mut f32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ChecksumParams {
+    pub pool: *const ::core::ffi::c_uchar,
+    pub units: *const ::core::ffi::c_int,
+    pub components: *const Extent,
+    pub sums: *mut ::core::ffi::c_ulonglong,
+    pub stride: ::core::ffi::c_longlong,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]

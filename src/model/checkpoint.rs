@@ -1,6 +1,6 @@
 //! A model's files: its configuration, and its tensors as they lie on disk.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt::{self, Display};
 use std::fs::{self, File};
 use std::path::{Component, Path};
@@ -9,6 +9,7 @@ use memmap2::Mmap;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
+use sha2::{Digest, Sha256};
 
 use super::Config;
 use crate::error::{Error, Result};
@@ -89,6 +90,21 @@ impl Checkpoint {
 
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// Tells models apart without reading them whole: a hash of the configuration, and of each
+    /// tensor's name, size and first bytes.
+    pub fn fingerprint(&self) -> String {
+        const SAMPLE_BYTES: usize = 64;
+        let mut hash = Sha256::new_with_prefix(format!("{:?}", self.config));
+        for (name, (shard, info)) in BTreeMap::from_iter(&self.tensors) {
+            let (start, end) = info.data_offsets;
+            hash.update(format!("{name} {}", end - start));
+            hash.update(
+                &(*self.shards[*shard].bytes).as_ref()[start..end.min(start + SAMPLE_BYTES)],
+            );
+        }
+        format!("{:.16x}", hash.finalize())
     }
 
     pub fn contains(&self, name: &str) -> bool {

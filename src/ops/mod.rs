@@ -10,6 +10,7 @@
 
 mod attention;
 mod cache_rows;
+mod checksum;
 mod compress;
 mod experts;
 mod hyper_connection;
@@ -25,6 +26,7 @@ mod weights;
 
 pub use attention::{Entries, Keys, sparse_attention};
 pub use cache_rows::{CacheRows, Paged, keep_rows, window_rows};
+pub use checksum::checksum;
 pub use compress::{Pooling, compress};
 pub use experts::{Choice, Experts, Routing, expert_results, route, routed_experts};
 pub use hyper_connection::{HyperConnection, Sum, hc_collapse, hc_gates, hc_project};
@@ -33,6 +35,6 @@ pub use linear::{Norm, linear, linear_parts, rms_norm, swiglu};
 pub use random::{Random, fill_random, fill_random_weights};
 pub use read_all::{FOLD_BYTES, read_all};
 pub use recording::Recording;
-pub use sample::sample;
+pub use sample::{sample, shape_logits};
 pub use tokens::{begin_step, embed, gather_draws, rope_table};
 pub use weights::Weights;

@@ -5,6 +5,7 @@
 
 mod attention;
 mod cache_rows;
+mod checksum;
 mod compress;
 mod experts;
 mod hyper_connection;
@@ -18,6 +19,7 @@ mod vector;
 
 pub use attention::{Entries, Keys, sparse_attention};
 pub use cache_rows::{CacheView, CacheViewMut, PageTable, keep_rows, window_rows};
+pub use checksum::checksum;
 pub use compress::{Pooling, compress};
 pub use experts::{Choice, expert_groups, expert_linear, expert_sum, route};
 pub use hyper_connection::{Mixing, Update, hc_collapse, hc_gates, hc_project};
@@ -25,5 +27,5 @@ pub use indexer::{index_query, indexer_scores, indexer_topk};
 pub use linear::{Epilogue, linear, rms_norm};
 pub use random::{RandomKind, fill_random, random_bits};
 pub use read_all::read_all;
-pub use sample::sample;
+pub use sample::{sample, shape_logits};
 pub use tokens::{begin_step, embed, gather_draws, rope_table};

@@ -2,20 +2,46 @@
 
 use super::random::random_bits;
 use super::vector::best;
-use crate::format::{Draw, Drawn};
+use crate::format::{Draw, Drawn, EDIT_WORDS, Shaping};
 
-pub fn sample(draws: &[Draw], logits: &[f32], drawn: &mut [Drawn], last_drawn: &mut [i32]) {
-    let rows = logits.chunks_exact(logits.len() / draws.len());
-    for ((draw, logits), drawn) in draws.iter().zip(rows).zip(drawn) {
+pub fn shape_logits(shapings: &[Shaping], words: &[u32], logits: &[f32], shaped: &mut [f32]) {
+    shaped.copy_from_slice(logits);
+    for (shaping, row) in
+        shapings.iter().zip(shaped.chunks_exact_mut(logits.len() / shapings.len()))
+    {
+        if let Ok(mask) = usize::try_from(shaping.mask) {
+            let masked = |id: usize| words[mask + id / 32] >> (id % 32) & 1 == 0;
+            (0..row.len()).filter(|&id| masked(id)).for_each(|id| row[id] = f32::NEG_INFINITY);
+        }
+        let edits = words[shaping.edits as usize..].as_chunks::<EDIT_WORDS>().0;
+        for &[token, penalty, bias] in &edits[..shaping.edit_count as usize] {
+            let (logit, penalty) = (row[token as usize], f32::from_bits(penalty));
+            let penalised = if logit > 0.0 { logit / penalty } else { logit * penalty };
+            row[token as usize] = (penalised + f32::from_bits(bias)).min(f32::MAX);
+        }
+    }
+}
+
+/// Draws from `shaped` if it is given. The log probabilities are always those of `logits`.
+pub fn sample(
+    draws: &[Draw],
+    (logits, shaped): (&[f32], Option<&[f32]>),
+    drawn: &mut [Drawn],
+    last_drawn: &mut [i32],
+) {
+    let vocab = logits.len() / draws.len();
+    let rows = logits.chunks_exact(vocab).zip(shaped.unwrap_or(logits).chunks_exact(vocab));
+    for ((draw, (logits, choices)), drawn) in draws.iter().zip(rows).zip(drawn) {
         let Ok(slot) = usize::try_from(draw.slot) else { continue };
         let likeliest = best(logits, draw.top_logprobs.max(1) as usize);
         let peak = logits[likeliest[0]];
         let total: f64 = logits.iter().map(|logit| f64::from((logit - peak).exp())).sum();
         let logprob = |token: usize| logits[token] - peak - total.ln() as f32;
 
-        let finite = !total.is_nan();
+        let favourite = if shaped.is_some() { best(choices, 1)[0] } else { likeliest[0] };
+        let finite = !total.is_nan() && choices[favourite] > f32::NEG_INFINITY;
         let random = finite && draw.temperature > 0.0;
-        let token = if random { draw_token(logits, peak, draw) } else { likeliest[0] };
+        let token = if random { draw_token(choices, choices[favourite], draw) } else { favourite };
         drawn.token = if finite { token as i32 } else { -1 };
         drawn.logprob = logprob(token);
         // A step that is already queued needs an id that exists.
@@ -69,7 +95,7 @@ mod tests {
 
     fn one(logits: &[f32], draw: Draw) -> Drawn {
         let mut drawn = [Drawn::zeroed()];
-        sample(&[draw], logits, &mut drawn, &mut [0]);
+        sample(&[draw], (logits, None), &mut drawn, &mut [0]);
         drawn[0]
     }
 

@@ -18,7 +18,8 @@ use prometheus_client::registry::Registry;
 use super::error::ApiError;
 use super::{Server, info};
 use crate::chat::Model;
-use crate::engine::{Queue, Stats, Totals, Usage};
+use crate::cache::Usage;
+use crate::engine::{Queue, Stats, Totals};
 use crate::format::PAGE_TOKENS;
 
 /// Each row is a name, its help, and how to read it.

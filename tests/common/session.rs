@@ -11,7 +11,15 @@ pub struct Session {
 pub fn limits(config: &Config, slots: usize, context: usize, prefill_tokens: usize) -> Limits {
     let pages = slots * context.div_ceil(PAGE_TOKENS);
     let vocab = config.vocab_size;
-    Limits { vocab, context, slots, pages, prefill_tokens, prefill_draws: prefill_tokens }
+    Limits {
+        vocab,
+        context,
+        slots,
+        pages,
+        prefill_tokens,
+        prefill_draws: prefill_tokens,
+        tiers: Tiers::default(),
+    }
 }
 
 impl Session {
@@ -42,11 +50,20 @@ impl Session {
         let length = if let Input::Tokens(tokens) = &input { tokens.len() } else { 1 };
         let pages = start / PAGE_TOKENS..(start + length).div_ceil(PAGE_TOKENS);
         let pages = pages.map(|index| self.page(slot, index) as u32).collect();
-        Run { slot: slot as u32, start, input, pages, draw }
+        Run {
+            slot: slot as u32,
+            start,
+            input,
+            pages,
+            earlier_pages: Vec::new(),
+            draw,
+            scored: false,
+            snapshot: None,
+        }
     }
 
     pub fn step(&mut self, family: Family, runs: Vec<Run>) -> Vec<Token> {
-        self.runner.submit(&Step { family, runs }).unwrap();
+        self.runner.submit(&Step { family, runs, awaits_shapes: false }).unwrap();
         self.runner
             .collect()
             .unwrap()
@@ -71,7 +88,9 @@ impl Session {
                 .iter()
                 .filter(|position| (first..first + tokens.len()).contains(position));
             let rows: Vec<_> = inside.map(|position| position - first).collect();
-            logits.extend(self.runner.logits(&Step { family, runs }, &rows).unwrap());
+            logits.extend(
+                self.runner.logits(&Step { family, runs, awaits_shapes: false }, &rows).unwrap(),
+            );
         }
         logits
     }

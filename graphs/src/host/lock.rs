@@ -1,15 +1,22 @@
 //! A readers-writer lock on ranges of host addresses.
 //!
 //! One table serves the process, so that a program takes all of its ranges or none: it never
-//! holds one buffer while it waits for another.
+//! holds one buffer while it waits for another. Claims are granted in order of arrival, so a thread
+//! that runs programs back to back cannot starve one that copies beside it.
 
 use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, ThreadId};
 
-type Holders = Vec<(ThreadId, Arc<Claim>)>;
+type Claims = Vec<(ThreadId, Arc<Claim>)>;
 
-static HOLDERS: Mutex<Holders> = Mutex::new(Vec::new());
+struct Table {
+    held: Claims,
+    /// In order of arrival.
+    waiting: Claims,
+}
+
+static TABLE: Mutex<Table> = Mutex::new(Table { held: Vec::new(), waiting: Vec::new() });
 static RELEASED: Condvar = Condvar::new();
 
 /// Addresses to be read and written, each list sorted by start.
@@ -42,14 +49,20 @@ impl Claim {
     /// `None` if the calling thread holds one that does, since that wait would never end.
     pub fn hold(self: &Arc<Self>) -> Option<Hold> {
         let thread = thread::current().id();
-        let mut holders = holders();
-        if holders.iter().any(|(holder, claim)| *holder == thread && self.conflicts(claim)) {
+        let mut table = table();
+        if table.held.iter().any(|(holder, claim)| *holder == thread && self.conflicts(claim)) {
             return None;
         }
-        while holders.iter().any(|(_, claim)| self.conflicts(claim)) {
-            holders = RELEASED.wait(holders).unwrap_or_else(PoisonError::into_inner);
-        }
-        holders.push((thread, Arc::clone(self)));
+        // Those ahead may be waiting for what this thread already holds.
+        let may_overtake = table.held.iter().any(|(holder, _)| *holder == thread);
+        table.waiting.push((thread, Arc::clone(self)));
+        let blocked = |table: &mut Table| {
+            let ahead = table.waiting.iter().take_while(|(own, _)| *own != thread && !may_overtake);
+            table.held.iter().chain(ahead).any(|(_, claim)| self.conflicts(claim))
+        };
+        table = RELEASED.wait_while(table, blocked).unwrap_or_else(PoisonError::into_inner);
+        table.waiting.retain(|(own, _)| *own != thread);
+        table.held.push((thread, Arc::clone(self)));
         Some(Hold { thread, claim: Arc::clone(self) })
     }
 
@@ -62,7 +75,7 @@ impl Claim {
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        let mut holders = holders();
+        let holders = &mut table().held;
         let ours = holders
             .iter()
             .position(|(thread, claim)| *thread == self.thread && Arc::ptr_eq(claim, &self.claim));
@@ -73,9 +86,9 @@ impl Drop for Hold {
     }
 }
 
-fn holders() -> MutexGuard<'static, Holders> {
+fn table() -> MutexGuard<'static, Table> {
     // No update leaves the table half changed, so a panic elsewhere does not spoil it.
-    HOLDERS.lock().unwrap_or_else(PoisonError::into_inner)
+    TABLE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn intersect(mut left: &[Range<usize>], mut right: &[Range<usize>]) -> bool {

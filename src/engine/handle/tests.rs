@@ -2,8 +2,9 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use super::*;
-use crate::engine::Step;
-use crate::engine::mock::{LIMITS, Mock, reply_alone, request};
+use crate::engine::mock::{LIMITS, Mock, reply_alone, request, shape_after};
+use crate::engine::{Shaped, Step};
+use crate::error::Error;
 
 /// Turns a hang into a failure; no test waits this long when it passes.
 const DEADLINE: Duration = Duration::from_secs(60);
@@ -23,6 +24,10 @@ impl<F: FnMut(usize) -> Result<()>> Execute for Hooked<F> {
     fn submit(&mut self, step: &Step) -> Result<()> {
         self.in_flight += 1;
         self.mock.submit(step)
+    }
+
+    fn shape(&mut self, shapes: &[Shaped]) -> Result<()> {
+        self.mock.shape(shapes)
     }
 
     fn collect(&mut self) -> Result<Vec<Option<Token>>> {
@@ -58,7 +63,7 @@ fn ends(events: &Receiver<Event>) -> Vec<Event> {
     let mut ends = Vec::new();
     loop {
         match events.recv_timeout(DEADLINE) {
-            Ok(Event::Token(_)) => {}
+            Ok(Event::Prefilled(_) | Event::Token(_)) => {}
             Ok(end) => ends.push(end),
             Err(RecvTimeoutError::Disconnected) => return ends,
             Err(RecvTimeoutError::Timeout) => panic!("the sink was never dropped"),
@@ -74,9 +79,9 @@ fn assert_fails(events: &Receiver<Event>, message: &str) {
 }
 
 fn assert_serves(engine: &Engine, request: Request) {
-    let due = reply_alone(&request, engine.limits());
+    let due = reply_alone(&request, false, engine.limits());
     let (tokens, finish) = engine.generate(request).unwrap();
-    assert_eq!((tokens, Some(finish)), due);
+    assert_eq!((tokens, Some(finish)), (due.tokens, due.finish));
 }
 
 #[test]
@@ -149,7 +154,7 @@ fn dropping_a_ticket_cancels_a_running_or_queued_request() {
     let (running_ticket, running) = submit(&engine, request(5, 1000));
     let (queued_ticket, queued) = submit(&engine, request(5, 1000));
     permit.send(()).unwrap();
-    assert!(matches!(running.recv_timeout(DEADLINE), Ok(Event::Token(_))));
+    assert!(matches!(running.recv_timeout(DEADLINE), Ok(Event::Prefilled(_))));
     drop((running_ticket, queued_ticket, permit));
     assert!(ends(&running).is_empty() && ends(&queued).is_empty());
     assert_serves(&engine, request(5, 3));
@@ -159,7 +164,7 @@ fn assert_death_fails_everything(die: fn() -> Result<()>, message: &str) {
     let (engine, permit) = gated(die);
     let (_ticket, running) = submit(&engine, request(5, 9));
     permit.send(()).unwrap();
-    assert!(matches!(running.recv_timeout(DEADLINE), Ok(Event::Token(_))));
+    assert!(matches!(running.recv_timeout(DEADLINE), Ok(Event::Prefilled(_))));
     let (_ticket, queued) = submit(&engine, request(5, 9));
     engine.health().unwrap();
     drop(permit);
@@ -181,7 +186,7 @@ fn an_executor_error_fails_pending_and_later_requests() {
 fn an_executor_panic_fails_pending_and_later_requests() {
     assert_death_fails_everything(
         || panic!("a broken invariant"),
-        "the engine has stopped: its thread panicked: a broken invariant",
+        "the engine has stopped: its engine thread panicked: a broken invariant",
     );
 }
 
@@ -201,19 +206,19 @@ fn a_panicking_sink_cancels_its_own_request_only() {
 #[test]
 fn dropping_the_engine_collects_its_steps_and_fails_what_is_pending() {
     let (sender, depths) = mpsc::channel();
-    let (give_mailbox, mailboxes) = mpsc::channel::<Arc<Mailbox>>();
+    let (give_vitals, all_vitals) = mpsc::channel::<Vitals>();
     let engine = hooked(LIMITS, move |in_flight| {
         sender.send(in_flight).unwrap();
         // The first step lasts until the drop has begun.
-        if let Ok(mailbox) = mailboxes.recv() {
-            while mailbox.lock().closed.is_none() {
+        if let Ok(vitals) = all_vitals.recv() {
+            while vitals.check().is_ok() {
                 thread::yield_now();
             }
         }
         Ok(())
     });
-    give_mailbox.send(Arc::clone(&engine.mailbox)).unwrap();
-    drop(give_mailbox);
+    assert!(give_vitals.send(engine.vitals.clone()).is_ok());
+    drop(give_vitals);
     let (_ticket, events) = submit(&engine, request(5, 9));
     assert_eq!(depths.recv_timeout(DEADLINE), Ok(2));
     drop(engine);
@@ -237,4 +242,67 @@ fn a_sink_may_own_a_ticket_and_the_last_reference_to_the_engine() {
     drop(permit);
     assert_fails(&owner, "the engine has stopped: it was shut down");
     assert!(ends(&other).is_empty());
+}
+
+/// Shapes as the mock expects, and does `then` before each shape but the first.
+struct TestShaper<F>(Option<u32>, F);
+
+impl<F: FnMut() -> Result<()> + Send> Shaper for TestShaper<F> {
+    fn accept(&mut self, token: u32) -> Result<()> {
+        self.0 = Some(token);
+        (self.1)()
+    }
+
+    fn shape(&mut self) -> Result<Shape> {
+        Ok(shape_after(self.0.unwrap_or(0)))
+    }
+}
+
+fn submit_shaped(
+    engine: &Engine,
+    then: impl FnMut() -> Result<()> + Send + 'static,
+) -> (Ticket, Receiver<Event>) {
+    let ((sender, events), shaper) = (mpsc::channel(), Box::new(TestShaper(None, then)));
+    let sink = move |event| drop(sender.send(event));
+    (engine.submit_shaped(request(5, 9), Some(shaper), sink).unwrap(), events)
+}
+
+#[test]
+fn a_stalled_shaper_holds_up_nobody_and_changes_no_token() {
+    let (engine, (release, gate)) = (engine(), mpsc::channel::<()>());
+    let (_ticket, events) = submit_shaped(&engine, move || {
+        let _ = gate.recv();
+        Ok(())
+    });
+    assert_serves(&engine, request(7, 30));
+    drop(release);
+    let tokens = events
+        .iter()
+        .filter_map(|event| if let Event::Token(own) = event { Some(own) } else { None });
+    assert_eq!(tokens.collect::<Vec<_>>(), reply_alone(&request(5, 9), true, LIMITS).tokens);
+}
+
+#[test]
+fn a_shaper_that_fails_or_panics_fails_its_own_request_only() {
+    let engine = engine();
+    let (_ticket, events) = submit_shaped(&engine, || Err(Error::Request("too costly".into())));
+    assert_fails(&events, "too costly");
+    let (_ticket, events) = submit_shaped(&engine, || panic!("a broken grammar"));
+    assert_fails(&events, "shaping a draw panicked: a broken grammar");
+    assert_serves(&engine, request(5, 9));
+}
+
+#[test]
+fn f17_a_frozen_step_fails_health_and_its_requests() {
+    let ((_keep, gate), vitals) = (mpsc::channel::<()>(), Vitals::new(Duration::from_millis(100)));
+    let on_collect = move |_| gate.recv().map_err(|_| Error::Device("the test has ended".into()));
+    let frozen = Box::new(Hooked { mock: Mock::new(LIMITS), in_flight: 0, on_collect });
+    let (worker, desk) = Worker::new(frozen, (LIMITS, 9), None, &vitals).unwrap();
+    let engine = Engine::run(vec![(worker, desk, Role::Unified)], LIMITS, vitals, None).unwrap();
+    let (_ticket, events) = submit(&engine, request(5, 9));
+    assert_fails(
+        &events,
+        "the engine has stopped: a step has taken over 100ms (--watchdog-timeout)",
+    );
+    assert!(engine.health().is_err() && engine.flush_cache().is_err());
 }

@@ -36,7 +36,9 @@ fn every_filter_and_seed_draws_the_same_token() {
         let draws: Vec<Draw> = (0..ROWS).map(draw).collect();
         let (on_device, logits) = (on.upload(1, &draws), on.upload(vocab, &logits(on, vocab)));
         let (mut drawn, mut last_drawn) = (on.zeros(ROWS, 1), on.poisoned(ROWS, 1));
-        on.run(Family::Decode, |rec| sample(rec, &on_device, &logits, &mut drawn, &mut last_drawn));
+        on.run(Family::Decode, |rec| {
+            sample(rec, &on_device, (&logits, None), &mut drawn, &mut last_drawn)
+        });
 
         let (mut tokens, mut logprobs) = (Vec::new(), Vec::new());
         for (draw, drawn) in draws.iter().zip(drawn.download(&on.device).unwrap()) {

@@ -1,0 +1,115 @@
+//! Where each request's events go. It is apart from the worker, so that a request can be refused
+//! or failed while the worker is busy or frozen.
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use super::Event;
+use super::scheduler::RequestId;
+use crate::error::{Error, Result};
+use crate::vitals::lock;
+
+pub(super) type Sink = Box<dyn FnMut(Event) + Send>;
+
+/// The requests and their closing share one lock, so a request is either refused or gets a final
+/// event. No sink is called or dropped under that lock, since a sink may own a ticket.
+pub(super) struct Clients(Mutex<State>);
+
+struct State {
+    clients: BTreeMap<RequestId, Client>,
+    next_id: RequestId,
+    queued: usize,
+    most_queued: usize,
+    closed: Option<Error>,
+}
+
+struct Client {
+    /// `None` while it is being called.
+    sink: Option<Sink>,
+    submitted: Instant,
+    /// `None` until it is admitted.
+    waited: Option<Duration>,
+}
+
+impl Clients {
+    pub fn new(most_queued: usize) -> Self {
+        let clients = BTreeMap::new();
+        Self(Mutex::new(State { clients, next_id: 0, queued: 0, most_queued, closed: None }))
+    }
+
+    pub fn add(&self, sink: Sink) -> Result<RequestId> {
+        let mut state = lock(&self.0);
+        state.closed.clone().map_or(Ok(()), Err)?;
+        if state.queued >= state.most_queued {
+            return Err(Error::Overloaded(format!(
+                "the queue is full: {} requests are waiting (--max-queued-requests)",
+                state.queued
+            )));
+        }
+        let id = state.next_id;
+        (state.next_id, state.queued) = (id + 1, state.queued + 1);
+        state
+            .clients
+            .insert(id, Client { sink: Some(sink), submitted: Instant::now(), waited: None });
+        Ok(id)
+    }
+
+    pub fn admit(&self, id: RequestId) {
+        let state = &mut *lock(&self.0);
+        if let Some(client) = state.clients.get_mut(&id) {
+            client.waited = Some(client.submitted.elapsed());
+            state.queued -= 1;
+        }
+    }
+
+    pub fn age(&self, id: RequestId) -> Duration {
+        lock(&self.0).clients.get(&id).map_or(Duration::ZERO, |client| client.submitted.elapsed())
+    }
+
+    pub fn remove(&self, id: RequestId) {
+        let mut state = lock(&self.0);
+        let client = state.clients.remove(&id);
+        state.queued -= usize::from(client.as_ref().is_some_and(|client| client.waited.is_none()));
+        drop(state);
+    }
+
+    /// Says whether the request wants more, which it does not after a final event or a panic.
+    pub fn send(&self, id: RequestId, mut event: Event) -> bool {
+        let taken = lock(&self.0).clients.get_mut(&id).map(|own| (own.sink.take(), own.waited));
+        let Some((Some(mut sink), waited)) = taken else { return false };
+        if let Event::Prefilled(prefilled) = &mut event {
+            prefilled.waited = waited.unwrap_or_default();
+        }
+        let is_final = event.is_final();
+        if !call(&mut sink, event) || is_final {
+            self.remove(id);
+            return false;
+        }
+        let mut state = lock(&self.0);
+        if let Some(client) = state.clients.get_mut(&id) {
+            client.sink = Some(sink);
+            return true;
+        }
+        let closed = state.closed.clone();
+        drop(state);
+        closed.into_iter().for_each(|error| _ = call(&mut sink, Event::Failed(error)));
+        false
+    }
+
+    /// Fails every request, and refuses all later ones.
+    pub fn close(&self, error: &Error) {
+        let mut state = lock(&self.0);
+        (state.closed, state.queued) = (Some(error.clone()), 0);
+        let clients = std::mem::take(&mut state.clients);
+        drop(state);
+        for mut sink in clients.into_values().filter_map(|client| client.sink) {
+            call(&mut sink, Event::Failed(error.clone()));
+        }
+    }
+}
+
+fn call(sink: &mut Sink, event: Event) -> bool {
+    catch_unwind(AssertUnwindSafe(|| sink(event))).is_ok()
+}

@@ -1,0 +1,5 @@
+mod caching;
+mod histories;
+mod memory;
+mod steps;
+mod world;

@@ -1,0 +1,178 @@
+//! A decode worker's end: it calls the prefill worker, and pulls a request's state into its pools.
+
+use std::collections::BTreeSet;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::protocol::{Answer, Ask, Greeting, VERSION, digest, proof};
+use super::transport::most_bytes;
+use super::{Endpoint, Failure, Link, Parcel, Part, Puller, Room, Side, Stage, refuse};
+use crate::cache::{Lease, Page, Point, Slot};
+use crate::error::Result;
+use crate::vitals::lock;
+
+/// Bounds on an answer's JSON, which has up to 21 log probabilities for each token of the prompt.
+const MOST_ANSWERED: usize = 1 << 20;
+const MOST_FOR_A_TOKEN: usize = 1 << 10;
+
+pub struct Decode {
+    side: Side,
+    live: Mutex<BTreeSet<Room>>,
+}
+
+/// A request's state, whole and checked.
+#[derive(Debug)]
+pub struct Arrival {
+    pub slot: Lease<Slot>,
+    pub pages: Vec<Lease<Page>>,
+    pub note: Value,
+    /// Since the prompt's last step.
+    pub took: Duration,
+}
+
+/// A request's end of its hand-over. Dropping it aborts one that has not ended.
+pub struct Pulling(Sender<Puller>);
+
+impl Pulling {
+    /// Lets prefill begin, now that there is memory to pull into.
+    pub fn begin(&self, puller: Puller) {
+        drop(self.0.send(puller));
+    }
+}
+
+impl Decode {
+    pub fn new(endpoint: Endpoint) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { side: Side::new(endpoint)?, live: Mutex::default() }))
+    }
+
+    /// Starts a hand-over on the connection that `call` makes, unless its room is in use.
+    ///
+    /// `report` is called once. With a failure, that is when nothing can write to the pages any more,
+    /// and they have been let go.
+    pub fn open(
+        self: &Arc<Self>,
+        room: Room,
+        prompt: &[u32],
+        call: impl FnOnce() -> Result<Link> + Send + 'static,
+        report: impl FnOnce(Result<Arrival, Failure>) + Send + 'static,
+    ) -> Result<Pulling> {
+        if !lock(&self.live).insert(room) {
+            let cause = "another request is using the room".to_owned();
+            return Err(Failure { stage: Stage::Pairing, cause }.error(room));
+        }
+        let (this, (sender, pullers)) = (Arc::clone(self), mpsc::channel());
+        let most = MOST_ANSWERED
+            + MOST_FOR_A_TOKEN * prompt.len()
+            + most_bytes(self.side.endpoint.areas.layout());
+        let prompt = digest(prompt);
+        let pull = move || {
+            let outcome = call().map_err(Failure::at(Stage::Pairing)).and_then(|link| {
+                let mut call = Call { side: &this.side, link, most, pullers, puller: None };
+                let outcome = call.pair(room, prompt).map_err(Failure::at(Stage::Pairing));
+                let outcome = outcome.and_then(|()| call.pull());
+                // The state is here and checked, whether or not prefill lives to hear of it.
+                let last = match &outcome {
+                    Ok(_) => Ask::Committed,
+                    Err(failure) => Ask::Fail(failure.cause.clone()),
+                };
+                drop(call.link.send(&last, &[]));
+                outcome
+            });
+            lock(&this.live).remove(&room);
+            report(outcome);
+            Ok(())
+        };
+        let thread = self.side.endpoint.vitals.spawn("transfer", pull);
+        thread.inspect_err(|_| _ = lock(&self.live).remove(&room)).map(|_| Pulling(sender))
+    }
+}
+
+struct Call<'a> {
+    side: &'a Side,
+    link: Link,
+    most: usize,
+    pullers: Receiver<Puller>,
+    puller: Option<Puller>,
+}
+
+impl Call<'_> {
+    fn pair(&mut self, room: Room, prompt: String) -> Result<()> {
+        let Greeting { version, challenge } = self.link.receive(MOST_ANSWERED)?.0;
+        if version != VERSION {
+            return refuse(format!(
+                "prefill speaks version {version} of the protocol, and decode {VERSION}"
+            ));
+        }
+        let proof = proof(challenge, self.side.endpoint.key.as_deref());
+        let mut ask = Ask::Hello { proof, room, identity: self.side.identity.clone(), prompt };
+        loop {
+            match self.exchange(&ask)?.0 {
+                Answer::Paired => return Ok(()),
+                Answer::Wait => self.look_up(Duration::ZERO)?,
+                _ => return refuse("an offer came before the handshake had ended"),
+            }
+            ask = Ask::Next { ready: false };
+        }
+    }
+
+    fn pull(&mut self) -> Result<Arrival, Failure> {
+        let failed = Failure::at(Stage::Transfer);
+        loop {
+            let patience =
+                if self.puller.is_some() { Duration::ZERO } else { self.side.heartbeat() };
+            self.look_up(patience).map_err(&failed)?;
+            let ask = Ask::Next { ready: self.puller.is_some() };
+            let (answer, attachment) = self.exchange(&ask).map_err(&failed)?;
+            match (answer, self.puller.take()) {
+                (Answer::Wait, puller) => self.puller = puller,
+                (Answer::Offer { part, sums, ticket }, Some(mut puller)) => {
+                    let units = puller.accept(&part).map_err(&failed)?;
+                    let parcel = Parcel { ticket, attachment, hold: None };
+                    let arrived = self.fill(&part, &parcel, &units).map_err(&failed)?;
+                    let compared = self.side.checksums.compare(&part, &sums, &arrived);
+                    compared.map_err(Failure::at(Stage::Checksum))?;
+                    self.puller = Some(puller);
+                }
+                (Answer::End { note, micros }, Some(puller)) => {
+                    let (slot, pages) = puller.commit().map_err(&failed)?;
+                    return Ok(Arrival { slot, pages, note, took: Duration::from_micros(micros) });
+                }
+                _ => return refuse("an answer came out of turn").map_err(&failed),
+            }
+        }
+    }
+
+    /// Writes a parcel into the pool, and gives the checksums of what the pool then holds.
+    fn fill(&self, part: &Part, parcel: &Parcel, units: &[u32]) -> Result<Vec<u64>> {
+        let Endpoint { areas, transport, vitals, .. } = &self.side.endpoint;
+        let _watch = vitals.watch("a hand-over's write");
+        areas.probe(Point::Fill, part.area(), units);
+        transport.pull(parcel, part.area(), units)?;
+        areas.probe(Point::Filled, part.area(), units);
+        self.side.checksums.of(part, units)
+    }
+
+    /// Hears from the request: that it has memory now, or that it is gone.
+    fn look_up(&mut self, patience: Duration) -> Result<()> {
+        self.side.endpoint.vitals.check()?;
+        match self.pullers.recv_timeout(patience) {
+            Ok(puller) => self.puller = Some(puller),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => {
+                return refuse("the request was aborted or refused on the decode worker");
+            }
+        }
+        Ok(())
+    }
+
+    fn exchange(&mut self, ask: &Ask) -> Result<(Answer, Vec<u8>)> {
+        self.link.send(ask, &[])?;
+        match self.link.receive(self.most)? {
+            (Answer::Fail(cause), _) => refuse(cause),
+            answer => Ok(answer),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The hand-over of a request's state from a prefill worker to a decode worker.
+//!
+//! Each hand-over has a connection of its own, with a thread at either end. `protocol` and `rooms`
+//! decide; the other modules carry that out.
+
+mod checksums;
+mod decode;
+mod peers;
+mod prefill;
+mod protocol;
+mod rooms;
+mod transport;
+mod wire;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use decode::{Arrival, Decode, Pulling};
+pub use peers::Peers;
+pub use prefill::{Lending, Listener, Prefill, Progress};
+pub use protocol::{Identity, Lender, Loan, Part, Puller, Room, Supply};
+pub use transport::{DeviceCopies, Parcel, Tcp, Transport};
+pub use wire::Link;
+
+use crate::cache::Areas;
+use crate::error::{Error, Result};
+use crate::vitals::Vitals;
+use checksums::Checksums;
+
+/// The most pages in one offer: 18 MB of Flash's, about as much as a slot.
+pub const PAGES_AT_ONCE: usize = 16;
+
+/// What the hand-overs of one worker share.
+pub struct Endpoint {
+    pub areas: Arc<Areas>,
+    pub transport: Box<dyn Transport>,
+    /// The checkpoint's fingerprint.
+    pub model: String,
+    pub key: Option<String>,
+    pub timeout: Duration,
+    pub vitals: Vitals,
+}
+
+/// An [`Endpoint`] with what it takes to check and to be checked.
+struct Side {
+    endpoint: Endpoint,
+    identity: Identity,
+    checksums: Checksums,
+}
+
+impl Side {
+    fn new(endpoint: Endpoint) -> Result<Self> {
+        let identity =
+            Identity::new(&endpoint.model, endpoint.areas.layout(), endpoint.transport.name());
+        Ok(Self { checksums: Checksums::new(&endpoint.areas)?, identity, endpoint })
+    }
+
+    /// The longest that either end stays silent, and so the longest that it misses an abort.
+    fn heartbeat(&self) -> Duration {
+        (self.endpoint.timeout / 4).min(Duration::from_millis(250))
+    }
+}
+
+/// Why a hand-over failed.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Failure {
+    pub stage: Stage,
+    pub cause: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    /// Before the two workers had agreed on the request.
+    Pairing,
+    Transfer,
+    Checksum,
+}
+
+impl Failure {
+    fn at(stage: Stage) -> impl Fn(Error) -> Self {
+        move |error| Self { stage, cause: error.to_string() }
+    }
+
+    pub fn error(&self, room: Room) -> Error {
+        Error::Handover(format!("the hand-over in {room} failed: {}", self.cause))
+    }
+}
+
+fn refuse<T>(cause: impl Into<String>) -> Result<T> {
+    Err(Error::Handover(cause.into()))
+}

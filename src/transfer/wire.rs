@@ -1,0 +1,95 @@
+//! Messages on a connection.
+//!
+//! A frame is two little-endian 32-bit lengths, the first 8 bytes of the message's SHA-256, the
+//! message as JSON, and an attachment. Attachments are pages and slots, which have checksums of
+//! their own.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
+
+use super::refuse;
+use crate::error::{Error, Result};
+
+trait Duplex: Read + Write + Send {}
+
+impl<T: Read + Write + Send> Duplex for T {}
+
+/// A connection on which every read and write has a deadline.
+pub struct Link {
+    stream: Box<dyn Duplex>,
+    timeout: Duration,
+}
+
+impl Link {
+    pub(super) fn tcp(stream: TcpStream, timeout: Duration) -> Result<Self> {
+        let set = || {
+            stream.set_nodelay(true)?;
+            stream.set_read_timeout(Some(timeout))?;
+            stream.set_write_timeout(Some(timeout))
+        };
+        set().map_err(|cause| broken(&cause, timeout))?;
+        Ok(Self { stream: Box::new(stream), timeout })
+    }
+
+    /// Both ends of a connection within this process.
+    pub(super) fn pair(timeout: Duration) -> Result<(Self, Self)> {
+        let end = |stream: UnixStream| -> io::Result<Self> {
+            stream.set_read_timeout(Some(timeout))?;
+            stream.set_write_timeout(Some(timeout))?;
+            Ok(Self { stream: Box::new(stream), timeout })
+        };
+        let ends = UnixStream::pair().and_then(|(near, far)| Ok((end(near)?, end(far)?)));
+        ends.map_err(|cause| broken(&cause, timeout))
+    }
+
+    pub(super) fn send(&mut self, message: &impl Serialize, attachment: &[u8]) -> Result<()> {
+        let json = serde_json::to_vec(message).expect("every message can be written as JSON");
+        let lengths = [json.len(), attachment.len()].map(|length| (length as u32).to_le_bytes());
+        let head = [lengths.as_flattened(), &Sha256::digest(&json)[..8], &json].concat();
+        let sent = self.stream.write_all(&head).and_then(|()| self.stream.write_all(attachment));
+        sent.map_err(|cause| broken(&cause, self.timeout))
+    }
+
+    /// Reads a message and its attachment, which may have `most` bytes together.
+    pub(super) fn receive<T: DeserializeOwned>(&mut self, most: usize) -> Result<(T, Vec<u8>)> {
+        let head = self.read(16)?;
+        let [json, attachment] =
+            [0, 1].map(|index| u32::from_le_bytes(head.as_chunks().0[index]) as usize);
+        if json + attachment > most {
+            return refuse(format!(
+                "the other end sent a frame of {} bytes where at most {most} were due; is it a \
+                 Lockstream worker's bootstrap port?",
+                json + attachment
+            ));
+        }
+        let json = self.read(json)?;
+        if Sha256::digest(&json)[..8] != head[8..] {
+            return refuse("a message arrived damaged");
+        }
+        let message = serde_json::from_slice(&json)
+            .or_else(|cause| refuse(format!("a message is malformed: {cause}")))?;
+        Ok((message, self.read(attachment)?))
+    }
+
+    fn read(&mut self, length: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        self.stream.read_exact(&mut bytes).map_err(|cause| broken(&cause, self.timeout))?;
+        Ok(bytes)
+    }
+}
+
+fn broken(cause: &io::Error, timeout: Duration) -> Error {
+    Error::Handover(match cause.kind() {
+        ErrorKind::WouldBlock | ErrorKind::TimedOut => {
+            format!("the other worker was silent for {timeout:?} (--disaggregation-timeout)")
+        }
+        ErrorKind::UnexpectedEof => "the other worker closed the connection".into(),
+        _ => format!("the connection to the other worker broke: {cause}"),
+    })
+}

@@ -1,0 +1,110 @@
+//! Whether an engine's threads are alive and getting anywhere.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Result};
+
+/// The state that all of an engine's threads share. Once stopped, it stays so.
+#[derive(Clone)]
+pub struct Vitals(Arc<Mutex<State>>);
+
+struct State {
+    patience: Duration,
+    stopped: Option<Error>,
+    /// What is being watched and since when, oldest first.
+    tasks: BTreeMap<u64, (&'static str, Instant)>,
+    next_task: u64,
+}
+
+/// A task that must end, by being dropped, before the patience runs out.
+#[must_use = "the task ends when this is dropped"]
+pub struct Watch<'a> {
+    vitals: &'a Vitals,
+    task: u64,
+}
+
+impl Vitals {
+    pub fn new(patience: Duration) -> Self {
+        let state = State { patience, stopped: None, tasks: BTreeMap::new(), next_task: 0 };
+        Self(Arc::new(Mutex::new(state)))
+    }
+
+    pub fn watch(&self, what: &'static str) -> Watch<'_> {
+        let mut state = lock(&self.0);
+        let task = state.next_task;
+        state.next_task += 1;
+        state.tasks.insert(task, (what, Instant::now()));
+        Watch { vitals: self, task }
+    }
+
+    /// Whether no thread has died and no task is overdue.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Engine`] with the first cause.
+    pub fn check(&self) -> Result<()> {
+        let state = lock(&self.0);
+        match (&state.stopped, state.tasks.values().next()) {
+            (Some(error), _) => Err(error.clone()),
+            (None, Some(&(what, since))) if since.elapsed() > state.patience => {
+                let cause =
+                    format!("{what} has taken over {:?} (--watchdog-timeout)", state.patience);
+                drop(state);
+                Err(self.fail(&cause))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Stops the engine, and gives the error of the first cause.
+    pub fn stop(&self, cause: &str) -> Error {
+        let error = || Error::Engine(format!("the engine has stopped: {cause}"));
+        lock(&self.0).stopped.get_or_insert_with(error).clone()
+    }
+
+    /// Starts a thread whose error or panic stops the engine.
+    pub fn spawn(
+        &self,
+        name: &'static str,
+        body: impl FnOnce() -> Result<()> + Send + 'static,
+    ) -> Result<JoinHandle<()>> {
+        let vitals = self.clone();
+        let guarded = move || match catch_unwind(AssertUnwindSafe(body)) {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => drop(vitals.fail(&error.to_string())),
+            Err(payload) => {
+                vitals.fail(&format!("its {name} thread panicked: {}", panic_message(&*payload)));
+            }
+        };
+        let thread = thread::Builder::new().name(name.to_owned()).spawn(guarded);
+        thread.map_err(|cause| Error::Overloaded(format!("cannot start a {name} thread: {cause}")))
+    }
+
+    fn fail(&self, cause: &str) -> Error {
+        if lock(&self.0).stopped.is_none() {
+            tracing::error!("the engine has stopped: {cause}");
+        }
+        self.stop(cause)
+    }
+}
+
+impl Drop for Watch<'_> {
+    fn drop(&mut self) {
+        lock(&self.vitals.0).tasks.remove(&self.task);
+    }
+}
+
+/// Locks even after a panic elsewhere: that stops the engine, and winding down still needs the lock.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn panic_message(payload: &(dyn Any + Send)) -> &str {
+    let formatted = payload.downcast_ref::<String>().map(String::as_str);
+    formatted.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message")
+}
