@@ -29,7 +29,8 @@ struct Shared {
     backend: Backend,
     /// `None` where plans are made of the reference functions.
     kernels: Option<Kernels>,
-    allocated: AtomicUsize,
+    /// Shared with its side queues.
+    allocated: Arc<AtomicUsize>,
 }
 
 enum Backend {
@@ -56,7 +57,7 @@ impl Capacity {
 
 impl Device {
     fn new(backend: Backend, kernels: Option<Kernels>) -> Self {
-        Self(Arc::new(Shared { backend, kernels, allocated: AtomicUsize::new(0) }))
+        Self(Arc::new(Shared { backend, kernels, allocated: Arc::default() }))
     }
 
     pub fn cpu() -> Self {
@@ -70,18 +71,19 @@ impl Device {
 
     /// The GPU of this number, with streams of its own.
     pub fn card(ordinal: usize) -> Result<Self> {
-        Ok(Self::on(Gpu::open(ordinal, Options::default().streams)?))
+        Self::open(ordinal, Options::default().streams, Arc::default())
     }
 
-    fn on(gpu: Arc<Gpu>) -> Self {
-        let kernels = Kernels::new(gpu.multiprocessors());
-        Self::new(Backend::Gpu(gpu), Some(kernels))
+    fn open(ordinal: usize, streams: usize, allocated: Arc<AtomicUsize>) -> Result<Self> {
+        let gpu = Gpu::open(ordinal, streams)?;
+        let kernels = Some(Kernels::new(gpu.multiprocessors()));
+        Ok(Self(Arc::new(Shared { backend: Backend::Gpu(gpu), kernels, allocated })))
     }
 
     /// The same memory with one stream of its own, whose work runs beside this device's.
     pub fn side_queue(&self) -> Result<Self> {
-        self.gpu()
-            .map_or_else(|| Ok(self.clone()), |gpu| Ok(Self::on(Gpu::open(gpu.ordinal(), 1)?)))
+        let Some(gpu) = self.gpu() else { return Ok(self.clone()) };
+        Self::open(gpu.ordinal(), 1, Arc::clone(&self.0.allocated))
     }
 
     /// A GPU on paper, with this many multiprocessors.

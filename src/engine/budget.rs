@@ -11,6 +11,7 @@ use crate::device::{Capacity, Device};
 use crate::error::{Error, Result};
 use crate::format::PAGE_TOKENS;
 use crate::model::{Checkpoint, Config};
+use crate::transfer::checksum_bytes;
 
 /// Left free for what the driver allocates by itself: modules, graphs and their arguments.
 const DRIVER_RESERVE: usize = 1 << 30;
@@ -71,7 +72,7 @@ impl Budget {
             rehearsal.cache.slots.buffer().bytes() + rehearsal.cache.page_table.buffer().bytes();
         let layout = options.cache_layout(config);
         let (page, snapshot) = (layout.page_bytes(), layout.snapshot_bytes());
-        let fixed = dry.allocated() - page + rehearsal.scratch_bytes();
+        let fixed = dry.allocated() - page + rehearsal.scratch_bytes() + checksum_bytes(&layout);
         let (weights, scratch) = (weights.get(), fixed - weights.get() - slots);
 
         let share = (capacity.total as f64 * options.mem_fraction) as usize;
@@ -118,6 +119,10 @@ impl Budget {
             host_tier: host_pages * page + host_snapshots * snapshot,
             swap: swap_pages * page,
         })
+    }
+
+    pub fn on_device(&self) -> usize {
+        self.weights + self.scratch + self.slots + self.pages + self.snapshots
     }
 }
 

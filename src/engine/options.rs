@@ -138,7 +138,7 @@ impl Default for Options {
 }
 
 impl Options {
-    pub(crate) fn cache_layout(&self, config: &Config) -> CacheLayout {
+    pub fn cache_layout(&self, config: &Config) -> CacheLayout {
         let (kv, index_keys) = match (self.float32, self.fp8_index_keys) {
             (true, _) => (RowFormat::kv::<f32>(), RowFormat::Float32(INDEX_DIM)),
             (false, true) => (RowFormat::kv::<bf16>(), RowFormat::KeyFp8),

@@ -17,8 +17,8 @@ use prometheus_client::registry::Registry;
 
 use super::error::ApiError;
 use super::{Server, info};
-use crate::chat::Model;
 use crate::cache::Usage;
+use crate::chat::Model;
 use crate::engine::{Queue, Stats, Totals};
 use crate::format::PAGE_TOKENS;
 

@@ -6,10 +6,10 @@ use bytemuck::{cast_slice, pod_collect_to_vec};
 use half::bf16;
 
 use super::{PAGES_AT_ONCE, Part, refuse};
-use crate::cache::{Area, Areas, Component};
+use crate::cache::{Area, Areas, CacheLayout, Component};
 use crate::device::{Matrix, Program, Staging};
 use crate::error::Result;
-use crate::format::Family;
+use crate::format::{Extent, Family};
 use crate::ops::{self, Recording};
 use crate::vitals::lock;
 
@@ -26,6 +26,15 @@ struct Summer {
     sums: Matrix<u64>,
     outgoing: Staging,
     incoming: Staging,
+}
+
+/// The device memory that a worker's checksums take.
+pub fn checksum_bytes(layout: &CacheLayout) -> usize {
+    let summer = |components: usize, units: usize| {
+        components * (size_of::<Extent>() + units * size_of::<u64>()) + units * size_of::<i32>()
+    };
+    summer(layout.page_components().len(), PAGES_AT_ONCE)
+        + summer(layout.slot_components().len(), 1)
 }
 
 impl Checksums {

@@ -15,6 +15,7 @@ mod wire;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use checksums::checksum_bytes;
 pub use decode::{Arrival, Decode, Pulling};
 pub use peers::Peers;
 pub use prefill::{Lending, Listener, Prefill, Progress};

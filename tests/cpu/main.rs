@@ -2,6 +2,19 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../engine/mod.rs"]
+mod engine;
 mod oracle;
 mod promise;
 mod start;
+
+use engine::{Site, engine_tests};
+use lockstream::internals::DeviceChoice;
+
+const SITE: Site = Site { device: DeviceChoice::Cpu, conversations: 16, rounds: 4 };
+
+mod load {
+    use super::engine_tests;
+
+    engine_tests!();
+}

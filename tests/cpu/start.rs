@@ -92,9 +92,9 @@ fn flash_is_refused_on_one_card_before_anything_is_loaded() {
 #[test]
 fn the_cache_takes_what_the_rest_leaves_and_bounds_the_context() {
     let options = Options { mem_fraction: 0.49, ..Options::default() };
-    let Budget { limits, weights, scratch, slots, pages, snapshots, .. } =
-        budget_on_a_96_gb_card("flash-quarter", options).unwrap();
-    let left = 47_040_000_000 - weights - scratch - slots - pages - snapshots;
+    let budget = budget_on_a_96_gb_card("flash-quarter", options).unwrap();
+    let (Budget { limits, pages, snapshots, .. }, left) =
+        (budget, 47_040_000_000 - budget.on_device());
     assert!(
         left < pages / limits.pages + snapshots / limits.tiers.snapshots,
         "{left} bytes are left"

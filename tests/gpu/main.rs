@@ -6,11 +6,22 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../engine/mod.rs"]
+mod engine;
 mod kernels;
 mod oracle;
 mod promise;
 
-use lockstream::internals::Device;
+use engine::{Site, engine_tests};
+use lockstream::internals::{Device, DeviceChoice};
+
+const SITE: Site = Site { device: DeviceChoice::Cuda, conversations: 80, rounds: 50 };
+
+mod load {
+    use super::engine_tests;
+
+    engine_tests!(#[ignore = "needs a GPU"]);
+}
 
 /// The card, with streams of the caller's own, so that tests can run side by side.
 fn gpu() -> Device {

@@ -292,13 +292,31 @@ fn a_shaper_that_fails_or_panics_fails_its_own_request_only() {
     assert_serves(&engine, request(5, 9));
 }
 
+fn watched(
+    (limits, patience): (Limits, Duration),
+    on_collect: impl FnMut(usize) -> Result<()> + Send + 'static,
+) -> Engine {
+    let (vitals, mock) = (Vitals::new(patience), Mock::new(limits));
+    let executor = Box::new(Hooked { mock, in_flight: 0, on_collect });
+    let (worker, desk) = Worker::new(executor, (limits, 9), None, &vitals).unwrap();
+    Engine::run(vec![(worker, desk, Role::Unified)], limits, vitals, None).unwrap()
+}
+
+#[test]
+fn f17_a_prefill_that_outlasts_the_watchdog_is_healthy_while_it_advances() {
+    let engine = watched((Limits { prefill_tokens: 1, ..LIMITS }, Duration::from_secs(2)), |_| {
+        thread::sleep(Duration::from_millis(25));
+        Ok(())
+    });
+    assert_serves(&engine, request(100, 1));
+    engine.health().unwrap();
+}
+
 #[test]
 fn f17_a_frozen_step_fails_health_and_its_requests() {
-    let ((_keep, gate), vitals) = (mpsc::channel::<()>(), Vitals::new(Duration::from_millis(100)));
-    let on_collect = move |_| gate.recv().map_err(|_| Error::Device("the test has ended".into()));
-    let frozen = Box::new(Hooked { mock: Mock::new(LIMITS), in_flight: 0, on_collect });
-    let (worker, desk) = Worker::new(frozen, (LIMITS, 9), None, &vitals).unwrap();
-    let engine = Engine::run(vec![(worker, desk, Role::Unified)], LIMITS, vitals, None).unwrap();
+    let (_keep, gate) = mpsc::channel::<()>();
+    let frozen = move |_| gate.recv().map_err(|_| Error::Device("the test has ended".into()));
+    let engine = watched((LIMITS, Duration::from_millis(100)), frozen);
     let (_ticket, events) = submit(&engine, request(5, 9));
     assert_fails(
         &events,

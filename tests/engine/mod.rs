@@ -1,0 +1,72 @@
+//! Whole engines under load and under faults. The CPU's and the GPU's test binaries both run these,
+//! each at its own `SITE`.
+//!
+//! A test whose name begins with `f` and a number is one of the fault classes in docs/testing.md.
+
+pub mod batches;
+pub mod caching;
+pub mod conversations;
+mod gate;
+pub mod handovers;
+pub mod memory;
+pub mod pairing;
+mod rig;
+pub mod shaping;
+
+use lockstream::internals::DeviceChoice;
+
+/// Where the tests run, and how hard they press.
+pub struct Site {
+    pub device: DeviceChoice,
+    pub conversations: usize,
+    /// How often a test repeats what might leak a little each time.
+    pub rounds: usize,
+}
+
+/// Makes tests of the modules' functions. One that is not listed here is dead code.
+macro_rules! engine_tests {
+    ($(#[$attribute:meta])?) => {
+        engine_tests! { @each [$(#[$attribute])?]
+            conversations::agents_under_pressure_get_their_own_tokens_with_bf16_keys,
+            conversations::agents_under_pressure_get_their_own_tokens_with_fp8_keys,
+            caching::f1_a_hit_is_not_read_before_each_component_has_loaded,
+            caching::f9_a_prefix_can_be_branched_at_any_position,
+            caching::f9_a_nan_fails_one_request_and_is_not_served_again,
+            caching::f10_cold_device_hit_host_hit_and_used_slot_agree,
+            memory::f6_aborted_victims_of_preemption_leave_nothing_on_the_host,
+            memory::f7_eight_long_replies_finish_in_a_pool_for_three,
+            memory::f15_nothing_is_allocated_beyond_the_budget_or_after_the_start,
+            memory::f16_a_pool_is_refused_at_launch_or_else_finishes_its_longest_prompt,
+            memory::what_can_never_fit_or_finds_the_queue_full_is_refused_at_once,
+            batches::f11_long_replies_ignore_short_requests_that_come_go_and_abort,
+            batches::f12_buckets_alternate_without_a_trace,
+            batches::f13_padding_rows_write_nothing,
+            batches::f14_pages_beyond_four_gibibytes_are_computed_and_copied,
+            handovers::f2_an_aborted_transfer_keeps_its_pages_until_it_has_stopped,
+            handovers::f3_eighty_aborts_at_once_leave_the_survivors_and_the_pools_whole,
+            handovers::f5_two_hundred_failed_handovers_leak_no_slot,
+            handovers::f17_a_frozen_or_dead_thread_fails_health_and_its_requests,
+            handovers::a_damaged_component_fails_its_request_by_name,
+            handovers::a_worker_that_dies_in_mid_transfer_takes_only_its_own_requests,
+            pairing::f3_stray_calls_and_cut_off_frames_stop_nothing,
+            pairing::f4_half_a_request_fails_by_the_deadline_and_a_restarted_peer_pairs,
+            pairing::f4_a_paired_request_may_wait_for_longer_than_the_deadline,
+            pairing::workers_that_differ_in_model_layout_prompt_or_key_do_not_pair,
+            pairing::decode_calls_only_the_peers_that_it_is_allowed,
+            shaping::shaped_draws_obey_their_masks_and_ignore_the_batch_and_the_handover,
+            shaping::a_prompts_scores_are_those_that_drawing_it_would_give,
+        }
+    };
+    (@each $attribute:tt $($module:ident::$name:ident,)*) => {
+        $(engine_tests! { @one $attribute $module::$name })*
+    };
+    (@one [$($attribute:tt)*] $module:ident::$name:ident) => {
+        #[test]
+        $($attribute)*
+        fn $name() {
+            $crate::engine::$module::$name();
+        }
+    };
+}
+
+pub(crate) use engine_tests;

@@ -1,0 +1,313 @@
+//! Engines to test, and the plain engine whose tokens they must give.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+
+use lockstream::internals::*;
+
+use super::gate::{Gate, PATIENCE, wait_until};
+use crate::SITE;
+use crate::common::promise::small_random_model;
+
+pub const CONTEXT: usize = 14 * PAGE_TOKENS;
+
+/// One layer of each kind.
+pub fn model() -> Checkpoint {
+    let mut config = small_random_model().config().clone();
+    (config.num_hidden_layers, config.num_hash_layers) = (3, 1);
+    config.compress_ratios = vec![0, 4, 128];
+    Checkpoint::dummy(config)
+}
+
+/// A pool of so many pages, which one request may fill.
+pub fn pool_of(pages: usize) -> Options {
+    Options {
+        device: SITE.device,
+        max_total_tokens: Some(pages * PAGE_TOKENS),
+        max_running_requests: Some(8),
+        chunked_prefill_size: Some(200),
+        ..Options::default()
+    }
+}
+
+pub fn with_host_tier(options: Options) -> Options {
+    Options { host_tier: Some(HostTier::Ratio(4.0)), ..options }
+}
+
+pub fn in_mode(mode: Mode, mut options: Options) -> Options {
+    options.disaggregation.mode = mode;
+    options
+}
+
+/// Alone, cold, eager, on one stream and without dependent launch.
+pub fn plain(options: Options) -> Options {
+    Options {
+        max_running_requests: Some(1),
+        chunked_prefill_size: Some(512),
+        prefix_cache: false,
+        cuda_graph: false,
+        multi_stream: false,
+        dependent_launch: false,
+        ..options
+    }
+}
+
+/// A prompt that begins like any other of the same `theme`.
+pub fn request(theme: u64, prompt: usize, reply: usize) -> Request {
+    Request {
+        prompt: (0..prompt as u64).map(|at| (random_bits(theme, at) % 1024) as u32).collect(),
+        sampling: Sampling { top_logprobs: 4, ..Sampling::GREEDY },
+        max_new_tokens: Some(reply),
+        ..Request::default()
+    }
+}
+
+pub fn plain_engine(fp8_index_keys: bool) -> &'static Engine {
+    static ENGINES: [OnceLock<Engine>; 2] = [OnceLock::new(), OnceLock::new()];
+    let options = plain(Options { fp8_index_keys, ..pool_of(CONTEXT / PAGE_TOKENS) });
+    let start = || Engine::start(&model(), &options, &|_, _| ()).unwrap();
+    ENGINES[usize::from(fp8_index_keys)].get_or_init(start)
+}
+
+/// What the plain engine gives.
+pub fn due(request: &Request, fp8_index_keys: bool) -> Vec<Token> {
+    static KNOWN: LazyLock<Mutex<HashMap<String, Vec<Token>>>> = LazyLock::new(Mutex::default);
+    let key = format!("{request:?} {fp8_index_keys}");
+    let known = KNOWN.lock().unwrap().get(&key).cloned();
+    let tokens =
+        known.unwrap_or_else(|| plain_engine(fp8_index_keys).generate(request.clone()).unwrap().0);
+    KNOWN.lock().unwrap().insert(key, tokens.clone());
+    tokens
+}
+
+/// A request on one worker. Dropping it aborts that.
+pub struct Half {
+    _ticket: Ticket,
+    events: Receiver<Event>,
+}
+
+impl Half {
+    pub fn new(engine: &Engine, request: Request, shaper: Option<Box<dyn Shaper>>) -> Result<Self> {
+        let (sender, events) = mpsc::channel();
+        let sink = move |event| drop(sender.send(event));
+        Ok(Self { _ticket: engine.submit_shaped(request, shaper, sink)?, events })
+    }
+
+    pub fn reply(&self) -> Result<(Prefilled, Vec<Token>)> {
+        let (mut prefilled, mut tokens) = (Prefilled::default(), Vec::new());
+        loop {
+            match self.events.recv_timeout(PATIENCE).expect("a request ends") {
+                Event::Prefilled(own) => prefilled = own,
+                Event::Token(token) => tokens.push(token),
+                Event::Finished(_) => return Ok((prefilled, tokens)),
+                Event::Failed(error) => return Err(error),
+            }
+        }
+    }
+
+    #[track_caller]
+    pub fn assert_fails(&self, parts: &[&str]) {
+        assert_names(self.reply().map(drop), parts);
+    }
+}
+
+#[track_caller]
+pub fn assert_names<T>(outcome: Result<T>, parts: &[&str]) {
+    let message = outcome.err().expect("an error").to_string();
+    assert!(parts.iter().all(|part| message.contains(part)), "{message:?} lacks one of {parts:?}");
+}
+
+pub struct Pending {
+    request: Request,
+    fp8_index_keys: bool,
+    /// Only where prefill is an engine of its own.
+    pub prefill: Option<Half>,
+    pub decode: Half,
+}
+
+impl Pending {
+    /// Requires the tokens of the plain engine, and gives the number of cached tokens.
+    #[track_caller]
+    pub fn assert_same(&self) -> usize {
+        let (prefilled, tokens) = self.decode.reply().unwrap();
+        assert_eq!(tokens, due(&self.request, self.fp8_index_keys));
+        prefilled.cached_tokens
+    }
+}
+
+/// The device's units that a copy or a hand-over is at.
+pub struct Spot<'a> {
+    pub areas: &'a Areas,
+    pub area: Area,
+    pub units: &'a [u32],
+}
+
+impl Spot<'_> {
+    fn change(&self, unit: u32, bytes: Range<usize>, change: impl FnOnce(&mut [u8])) {
+        let row = self.areas.rows(self.area).view(unit as usize..unit as usize + 1);
+        let (mut buffer, mut values) = (row.buffer().slice(bytes.clone()), vec![0; bytes.len()]);
+        self.areas.device().read(&buffer, &mut values).unwrap();
+        change(&mut values);
+        self.areas.device().write(&mut buffer, &values).unwrap();
+    }
+
+    /// All ones are a NaN in each of the cache's formats.
+    pub fn poison(&self) {
+        let all = 0..self.areas.rows(self.area).cols();
+        self.units.iter().for_each(|&unit| self.change(unit, all.clone(), |all| all.fill(0xff)));
+    }
+
+    /// Inverts the bits of `mask` in each byte of a range of each unit. Twice restores them.
+    pub fn invert(&self, bytes: Range<usize>, mask: u8) {
+        for &unit in self.units {
+            self.change(unit, bytes.clone(), |all| all.iter_mut().for_each(|byte| *byte ^= mask));
+        }
+    }
+}
+
+/// Every component of [`model`]'s pages and slots, with its bytes.
+pub fn components(fp8_index_keys: bool) -> Vec<(Area, Component, Range<usize>)> {
+    let layout = Options { fp8_index_keys, ..Options::default() }.cache_layout(model().config());
+    let pages = layout.page_components().into_iter().map(|own| (Area::Pages, own));
+    let slots = layout.slot_components().into_iter().map(|own| (Area::Slots, own));
+    let bytes = |Extent { offset, bytes }| offset as usize..(offset + bytes) as usize;
+    pages.chain(slots).map(|(area, own)| (area, own, bytes(own.extent))).collect()
+}
+
+type Trap = (Point, Area, Box<dyn FnOnce(Spot<'_>) + Send>);
+
+/// One engine, or a prefill and a decode engine on loopback. Whatever is about to be filled is
+/// poisoned first.
+pub struct Rig {
+    pub engines: Vec<Engine>,
+    pub checkpoint: Checkpoint,
+    options: Options,
+    trap: Arc<Mutex<Option<Trap>>>,
+    next_room: AtomicU64,
+}
+
+impl Rig {
+    pub fn new(options: Options) -> Self {
+        Self::of(model(), &[options.disaggregation.mode], options)
+    }
+
+    pub fn pair(options: Options) -> Self {
+        Self::of(model(), &[Mode::Prefill, Mode::Decode], options)
+    }
+
+    pub fn of(checkpoint: Checkpoint, modes: &[Mode], mut options: Options) -> Self {
+        let trap: Arc<Mutex<Option<Trap>>> = Arc::default();
+        let armed = Arc::clone(&trap);
+        options.disaggregation.bootstrap_port = 0;
+        options.probe = Some(Probe::new(move |point, areas, area, units| {
+            let spot = Spot { areas, area, units };
+            if point == Point::Fill && matches!(area, Area::Pages | Area::Slots) {
+                spot.poison();
+            }
+            let sprung = armed.lock().unwrap().take_if(|trap| (trap.0, trap.1) == (point, area));
+            if let Some((.., action)) = sprung {
+                action(spot);
+            }
+        }));
+        let next_room = AtomicU64::new(1 << 62);
+        let mut rig = Self { engines: Vec::new(), checkpoint, options, trap, next_room };
+        rig.engines = modes.iter().map(|&mode| rig.start(mode, |_| ())).collect();
+        rig
+    }
+
+    /// Another worker like this rig's, but for `change`.
+    pub fn start(&self, mode: Mode, change: impl FnOnce(&mut Options)) -> Engine {
+        let mut options = in_mode(mode, self.options.clone());
+        change(&mut options);
+        Engine::start(&self.checkpoint, &options, &|_, _| ()).unwrap()
+    }
+
+    /// Runs `action` on the next thread that comes to this point in this area.
+    pub fn once_at(
+        &self,
+        point: Point,
+        area: Area,
+        action: impl FnOnce(Spot<'_>) + Send + 'static,
+    ) {
+        let waiting = self.trap.lock().unwrap().replace((point, area, Box::new(action)));
+        assert!(waiting.is_none(), "no thread came to the last trap");
+    }
+
+    pub fn hold_at(&self, point: Point, area: Area) -> Gate {
+        let gate = Gate::default();
+        let own = gate.clone();
+        self.once_at(point, area, move |_| own.pass());
+        gate
+    }
+
+    /// The request as a router would send it: in a new room of the prefill engine, if there is one.
+    pub fn routed(&self, request: &Request) -> Request {
+        let rendezvous = self.engines[0].bootstrap_address().map(|address| Rendezvous {
+            host: address.ip().to_string(),
+            port: Some(address.port()),
+            room: self.next_room.fetch_add(1, SeqCst),
+            part: 0,
+        });
+        Request { rendezvous, ..request.clone() }
+    }
+
+    pub fn submit(&self, request: Request) -> Pending {
+        self.submit_shaped(request, || None)
+    }
+
+    /// The reply stops after its first token, until the gate opens.
+    pub fn submit_held(&self, request: Request, gate: &Gate) -> Pending {
+        self.submit_shaped(request, || Some(Box::new(gate.clone())))
+    }
+
+    pub fn submit_shaped(
+        &self,
+        request: Request,
+        shaper: impl Fn() -> Option<Box<dyn Shaper>>,
+    ) -> Pending {
+        let routed = self.routed(&request);
+        let half = |engine| Half::new(engine, routed.clone(), shaper()).unwrap();
+        let (decode, prefill) = self.engines.split_last().unwrap();
+        let (decode, prefill) = (half(decode), prefill.first().map(half));
+        Pending { request, fp8_index_keys: self.options.fp8_index_keys, prefill, decode }
+    }
+
+    /// Prefill's first and decode's last.
+    pub fn stats(&self) -> Vec<Stats> {
+        self.engines.iter().flat_map(Engine::stats).collect()
+    }
+
+    pub fn decode_stats(&self) -> Stats {
+        self.stats().pop().unwrap()
+    }
+
+    pub fn total(&self, count: impl Fn(Totals) -> u64) -> u64 {
+        self.stats().iter().map(|stats| count(stats.totals)).sum()
+    }
+
+    /// Waits until every queue is empty, and every unit of every pool is free or evictable.
+    #[track_caller]
+    pub fn settle(&self) {
+        let is_at_rest = |own: &Stats| {
+            let queues = [own.waiting, own.pairing, own.running, own.preempted, own.transferring];
+            let device = [own.pages, own.slots, own.snapshots];
+            let host = [own.host_pages, own.host_snapshots, own.swap_pages];
+            queues.iter().all(|queue| queue.requests == 0)
+                && device.iter().chain(&host).all(|pool| pool.used == 0)
+                && own.deferred_releases == 0
+        };
+        wait_until(|| self.stats().iter().all(is_at_rest));
+    }
+
+    /// Nothing is left over, and a new request is served.
+    #[track_caller]
+    pub fn assert_clean(&self) {
+        self.settle();
+        self.submit(request(99, 9, 3)).assert_same();
+        self.settle();
+        assert!(self.trap.lock().unwrap().is_none(), "no thread came to the last trap");
+    }
+}
