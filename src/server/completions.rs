@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::response::sse::Event as SseEvent;
 use axum::response::{IntoResponse, Response};
 use futures::{Stream, StreamExt, TryStreamExt, future, stream};
 use serde::{Deserialize, Serialize};
@@ -38,13 +39,14 @@ const UNSUPPORTED: &[(&str, &str)] = &[
 #[serde(expecting = "an object")]
 struct StreamOptions {
     include_usage: Option<bool>,
+    /// Load generators ask for the usage so far in every chunk, as one may hold several tokens.
+    continuous_usage_stats: Option<bool>,
 }
 
 struct Started {
     head: Head,
     choices: Vec<Choosing>,
-    /// Whether a stream ends with the usage, if the reply is streamed.
-    stream: Option<bool>,
+    stream: Option<StreamOptions>,
 }
 
 /// What a reply and each of its chunks begin with.
@@ -66,8 +68,8 @@ struct Completion<'a> {
 
 pub async fn route(State(server): State<Server>, body: Body) -> Result<Response, ApiError> {
     let Started { head, choices, stream } = server.start(body, start).await?;
-    if let Some(with_usage) = stream {
-        return Ok(sse::respond(events(head, choices, with_usage)));
+    if let Some(options) = stream {
+        return Ok(sse::respond(events(head, choices, &options)));
     }
     let choices = future::try_join_all(choices.into_iter().map(Choosing::whole)).await?;
     let mut usage = Usage::default();
@@ -81,14 +83,15 @@ pub async fn route(State(server): State<Server>, body: Body) -> Result<Response,
 fn events(
     head: Head,
     choices: Vec<Choosing>,
-    with_usage: bool,
-) -> impl Stream<Item = Result<axum::response::sse::Event>> {
+    options: &StreamOptions,
+) -> impl Stream<Item = Result<SseEvent>> + use<> {
     let deltas = stream::select_all(choices.into_iter().map(|choice| choice.deltas().boxed()));
-    let last = stream::iter(with_usage.then_some(Ok(None)));
+    let last = stream::iter((options.include_usage == Some(true)).then_some(Ok(None)));
+    let continuous = options.continuous_usage_stats == Some(true);
     let mut usage = Usage::default();
     deltas.map_ok(Some).chain(last).map_ok(move |delta| {
         delta.iter().for_each(|delta| usage += delta.usage);
-        let usage = delta.is_none().then(|| usage_json(usage));
+        let usage = (continuous || delta.is_none()).then(|| usage_json(usage));
         sse::event(&Completion { head: &head, choices: delta.as_slice(), usage })
     })
 }
@@ -150,5 +153,5 @@ fn start(model: &Model, mut fields: Fields) -> Result<Started, ApiError> {
     }
     let (id, model) = (model.call.id(), model.name.clone());
     let head = Head { id, object: "text_completion", created: unix_time(), model };
-    Ok(Started { head, choices, stream: stream.then_some(options.include_usage == Some(true)) })
+    Ok(Started { head, choices, stream: stream.then_some(options) })
 }

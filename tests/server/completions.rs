@@ -45,11 +45,12 @@ fn a_stream_adds_up_to_the_unstreamed_reply_and_ends_with_its_usage() {
     let server = Server::demo();
     let body = greeting(json!({
         "prompt": [prompt("Hello!"), prompt("Say `語`")], "n": 2, "stop": "demo model", "echo": true,
-        "stream_options": {"include_usage": true},
+        "stream_options": {"include_usage": true, "continuous_usage_stats": true},
     }));
     let (whole, mut events) = (server.ask(PATH, &body), server.stream(PATH, &body));
     let last = events.pop().unwrap();
     assert_eq!((&last["usage"], &last["choices"]), (&whole["usage"], &json!([])));
+    assert!(events.is_sorted_by_key(|event| event["usage"]["total_tokens"].as_u64().unwrap()));
     assert_eq!(whole["choices"][1]["text"], prompt("Hello!") + "Hello! I am a tiny ");
     assert_eq!(list(&whole["choices"]).len(), 4);
     for (index, choice) in list(&whole["choices"]).iter().enumerate() {
