@@ -1,5 +1,6 @@
 //! The `lockstream` program, run as its users run it, on the CPU.
 
+mod cache;
 mod chat;
 mod cli;
 mod completions;
@@ -8,6 +9,9 @@ mod errors;
 mod generate;
 mod hub;
 mod messages;
+mod metrics;
 mod operations;
+mod pair;
 mod program;
+mod replies;
 mod responses;

@@ -5,14 +5,7 @@ use std::io::Read;
 use serde_json::json;
 
 use crate::program::{CHAT, GREETING, Server, chat, lockstream};
-
-/// The value of the sample of `lockstream:{name}`.
-fn metric(server: &Server, name: &str) -> f64 {
-    let text = server.request("GET", "/metrics").call().unwrap().into_string().unwrap();
-    let start = format!(r#"lockstream:{name}{{model_name="demo",engine_type="unified"}} "#);
-    let value = text.lines().find_map(|line| line.strip_prefix(&start));
-    value.unwrap_or_else(|| panic!("no {start} in\n{text}")).parse().unwrap()
-}
+use crate::replies::{ENDLESS, raw};
 
 #[test]
 fn routers_learn_what_they_need_under_either_name() {
@@ -76,7 +69,7 @@ fn metrics_count_what_clients_were_told() {
         ("inter_token_latency_seconds_count", tokens - 1.0),
         ("e2e_request_latency_seconds_count", 1.0),
     ] {
-        assert_eq!(metric(&server, name), expected, "{name}");
+        assert_eq!(server.metric(name), expected, "{name}");
     }
 }
 
@@ -95,4 +88,16 @@ fn a_second_signal_ends_a_drain_and_the_client_hears_why() {
     let mut text = String::new();
     stream.read_to_string(&mut text).unwrap();
     assert!(text.lines().rfind(|line| !line.is_empty()).unwrap().contains("shut down"), "{text}");
+}
+
+#[test]
+fn the_log_sums_up_the_start_and_then_the_throughput() {
+    let server = Server::start(&["--max-total-tokens=32768"]);
+    let log = server.log_with("ready after");
+    for words in ["bf16 index keys, on the CPU", "of weights", "of cache for 32768 tokens"] {
+        assert!(log.contains(words), "{log}");
+    }
+    let _running = server.send("/generate", &raw(0, 9, ENDLESS));
+    server.log_with("generated tokens/s; 1 running, 0 queued");
+    assert!(server.metric("gen_throughput") > 0.0);
 }

@@ -1,6 +1,7 @@
 //! Starting the program, and talking to it as a server.
 
-use std::io::{BufRead, BufReader, Lines};
+use std::io::{self, BufRead, BufReader, Lines, Write};
+use std::net::TcpStream;
 use std::path::Path;
 use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -35,6 +36,14 @@ pub fn chat(text: &str, fields: Value) -> Value {
 pub fn merged(mut body: Value, fields: Value) -> Value {
     body.as_object_mut().unwrap().extend(fields.as_object().unwrap().clone());
     body
+}
+
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "still waiting for {what}");
+        thread::sleep(Duration::from_millis(20));
+    }
 }
 
 /// A running `lockstream serve`. Dropping it ends the process.
@@ -74,26 +83,22 @@ impl Server {
     }
 
     pub fn wait_until_ready(&self) {
-        let deadline = Instant::now() + PATIENCE;
-        while self.get("/health").0 != 200 {
-            assert!(Instant::now() < deadline, "the server is still not ready");
-            thread::sleep(Duration::from_millis(20));
-        }
+        wait_until("the server", || self.get("/health").0 == 200);
     }
 
     /// The log so far, once it has `words` in it.
     pub fn log_with(&self, words: &str) -> String {
-        let deadline = Instant::now() + PATIENCE;
-        while !self.log.lock().unwrap().contains(words) {
-            assert!(Instant::now() < deadline, "the log still lacks `{words}`");
-            thread::sleep(Duration::from_millis(20));
-        }
+        wait_until(words, || self.log.lock().unwrap().contains(words));
         self.log.lock().unwrap().clone()
     }
 
     /// Sends a signal, and waits for the process to end.
     pub fn signal(&mut self, name: &str) -> ExitStatus {
         self.send_signal(name);
+        self.wait()
+    }
+
+    pub fn wait(&mut self) -> ExitStatus {
         self.process.wait().unwrap()
     }
 
@@ -140,6 +145,20 @@ impl Server {
         assert!(status == 400 && message.contains(words), "{body} gave {status} {reply}");
     }
 
+    /// Sends a request without waiting for its reply. Dropping the result closes the connection.
+    pub fn send(&self, path: &str, body: &Value) -> Pending {
+        self.send_with_key(path, body, "none")
+    }
+
+    pub fn send_with_key(&self, path: &str, body: &Value, key: &str) -> Pending {
+        let mut connection = TcpStream::connect(self.url.trim_start_matches("http://")).unwrap();
+        connection.set_read_timeout(Some(PATIENCE)).unwrap();
+        // With HTTP/1.0 the reply has no chunk framing, and ends when the connection does.
+        let (head, body) = (format!("POST {path} HTTP/1.0\r\nx-api-key: {key}"), body.to_string());
+        write!(connection, "{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        Pending(BufReader::new(connection))
+    }
+
     pub fn request(&self, method: &str, path: &str) -> ureq::Request {
         ureq::request(method, &format!("{}{path}", self.url)).timeout(PATIENCE)
     }
@@ -149,6 +168,37 @@ impl Drop for Server {
     fn drop(&mut self) {
         self.process.kill().unwrap();
         self.process.wait().unwrap();
+    }
+}
+
+/// A request whose reply has not been read.
+pub struct Pending(BufReader<TcpStream>);
+
+impl Pending {
+    pub fn reply(self) -> (u16, Value) {
+        let text = io::read_to_string(self.0).unwrap();
+        let (head, body) = text.split_once("\r\n\r\n").expect(&text);
+        (head.split(' ').nth(1).unwrap().parse().unwrap(), serde_json::from_str(body).expect(body))
+    }
+
+    /// The reply to a request that must succeed.
+    pub fn success(self) -> Value {
+        let (status, reply) = self.reply();
+        assert_eq!(status, 200, "{reply}");
+        reply
+    }
+
+    /// Asserts that the request gets a 503 whose message has `words` in it.
+    pub fn assert_unavailable(self, words: &str) {
+        let (status, reply) = self.reply();
+        let message = reply["error"]["message"].as_str().unwrap_or_default();
+        assert!(status == 503 && message.contains(words), "{status} {reply} lacks `{words}`");
+    }
+
+    /// The events of a stream, as they come.
+    pub fn events(&mut self) -> impl Iterator<Item = Value> {
+        let lines = (&mut self.0).lines().map(Result::unwrap);
+        lines.filter_map(|line| Some(serde_json::from_str(line.strip_prefix("data: ")?).unwrap()))
     }
 }
 

@@ -1,0 +1,69 @@
+//! Splitting the work changes no reply.
+
+use serde_json::json;
+
+use super::{Pair, routed};
+use crate::program::{Pending, Server};
+use crate::replies::{Case, cases, raw, stable, tokens};
+
+#[test]
+fn a_pair_and_local_mode_answer_every_route_as_a_plain_server_does() {
+    let (plain, pair) = (Server::start(&[]), Pair::start(&[]));
+    let local = Server::start(&["--disaggregation-mode=local"]);
+    for Case { path, body } in cases() {
+        let expected = stable(plain.ask(&path, &body));
+        assert_eq!(stable(local.ask(&path, &body)), expected, "local mode, for {body}");
+        assert_eq!(stable(pair.ask(&path, body.clone())), expected, "a pair, for {body}");
+    }
+    [&local, &pair.prefill, &pair.decode].into_iter().for_each(Server::wait_until_clean);
+
+    // Equal replies would prove nothing if one worker had done all the work.
+    let handovers = pair.decode.metric("kv_transfer_latency_ms_count");
+    assert_eq!(handovers, plain.metric("time_to_first_token_seconds_count"));
+    assert_eq!(pair.prefill.metric("kv_transfer_latency_ms_count"), handovers);
+    assert!(local.metric("kv_transfer_latency_ms_count") >= 2.0 * handovers);
+    assert!(pair.prefill.metric("cached_tokens_total") > 0.0);
+}
+
+#[test]
+fn prompts_of_any_length_arrive_whole_with_either_type_of_index_key() {
+    for keys in ["--index-k-dtype=bf16", "--index-k-dtype=fp8"] {
+        let plain = Server::start(&[keys, "--disable-radix-cache"]);
+        let pair = Pair::start(&[keys, "--chunked-prefill-size=200"]);
+        let bodies = [1, 3, 4, 127, 129, 256, 257, 1027].map(|length| raw(0, length, 6));
+        let pending = bodies.clone().map(|body| pair.send("/generate", body));
+        for (body, halves) in bodies.iter().zip(pending) {
+            let [_, reply] = halves.map(Pending::success);
+            assert_eq!(tokens(&reply), tokens(&plain.ask("/generate", body)), "{keys}");
+        }
+    }
+}
+
+#[test]
+fn either_worker_may_get_a_request_first() {
+    let (pair, body) = (Pair::start(&[]), raw(0, 9, 4));
+    let expected = Server::demo().ask("/generate", &body);
+
+    let early = routed(&pair.prefill, body.clone());
+    let prefill = pair.prefill.send("/generate", &early);
+    pair.prefill.wait_for("num_prefill_bootstrap_queue_reqs", 1);
+    assert_eq!(tokens(&pair.decode.ask("/generate", &early)), tokens(&expected));
+    assert_eq!(prefill.success()["output_ids"], json!([]));
+
+    let late = routed(&pair.prefill, body);
+    pair.decode.wait_until_clean();
+    let decode = pair.decode.send("/generate", &late);
+    pair.decode.wait_for("num_decode_transfer_queue_reqs", 1);
+    pair.prefill.ask("/generate", &late);
+    assert_eq!(tokens(&decode.success()), tokens(&expected));
+}
+
+#[test]
+fn a_worker_serves_a_request_without_a_room_by_itself() {
+    let (pair, body) = (Pair::start(&[]), raw(0, 9, 4));
+    let expected = Server::demo().ask("/generate", &body);
+    for worker in pair.both() {
+        assert_eq!(worker.get("/health_generate").0, 200);
+        assert_eq!(tokens(&worker.ask("/generate", &body)), tokens(&expected));
+    }
+}
