@@ -15,6 +15,7 @@ mod info;
 mod messages;
 mod metrics;
 mod prompts;
+mod pulse;
 mod responses;
 mod sse;
 #[cfg(test)]
@@ -91,6 +92,7 @@ impl Server {
             .route("/get_server_info", get(info::server))
             .route("/model_info", get(info::model))
             .route("/get_model_info", get(info::model))
+            .route_layer(from_fn(pulse::add))
             .route_layer(from_fn_with_state(self.clone(), access::check));
         let router = guarded
             .route("/health", get(health::alive))

@@ -1,6 +1,6 @@
 //! Streamed replies, as server-sent events.
 
-use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use futures::{Stream, StreamExt, stream};
 use serde::Serialize;
@@ -22,8 +22,6 @@ pub fn respond(events: impl Stream<Item = Result<Event>> + Send + 'static) -> Re
 }
 
 /// Sends `events` and then `end`. An error is the last event, so it cannot pass for an ending.
-///
-/// While a request waits or prefills, comments keep proxies from closing the connection.
 pub fn respond_with(
     events: impl Stream<Item = Result<Event>> + Send + 'static,
     failure: impl FnOnce(ApiError) -> Event + Send + 'static,
@@ -38,5 +36,5 @@ pub fn respond_with(
         })
     });
     let events = events.map(Ok::<_, std::convert::Infallible>);
-    Sse::new(events).keep_alive(KeepAlive::default()).into_response()
+    Sse::new(events).into_response()
 }

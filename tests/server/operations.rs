@@ -101,3 +101,15 @@ fn the_log_sums_up_the_start_and_then_the_throughput() {
     server.log_with("generated tokens/s; 1 running, 0 queued");
     assert!(server.metric("gen_throughput") > 0.0);
 }
+
+#[test]
+fn a_stream_that_waits_for_its_turn_gets_empty_lines() {
+    let server = Server::start(&["--max-running-requests=1"]);
+    let _running = server.send("/generate", &raw(0, 9, ENDLESS));
+    server.wait_for("num_running_reqs", 1);
+    let body = json!({"text": "Hi", "stream": true}).to_string();
+    let mut stream = server.request("POST", "/generate").send_string(&body).unwrap().into_reader();
+    let mut first = [0; 2];
+    stream.read_exact(&mut first).unwrap();
+    assert_eq!(&first, b"\n\n");
+}

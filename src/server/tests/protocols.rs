@@ -1,12 +1,9 @@
-//! What the chat protocols' clients are told when a reply goes wrong or is slow to come.
+//! What the chat protocols' clients are told when a reply goes wrong.
 
-use futures::{StreamExt, stream};
 use serde_json::{Value, json};
-use tokio::runtime::Runtime;
 
 use super::Fixture;
 use crate::chat::script::Then;
-use crate::server::sse;
 
 #[test]
 fn a_failure_in_mid_stream_is_the_last_event_of_a_message_or_a_response() {
@@ -40,12 +37,4 @@ fn malformed_and_repaired_calls_are_counted_in_the_metrics() {
         };
         assert_eq!(["malformed", "repaired"].map(count), counts);
     }
-}
-
-#[test]
-fn a_stream_that_has_nothing_to_say_sends_a_comment() {
-    Runtime::new().unwrap().block_on(async {
-        let mut body = sse::respond(stream::pending()).into_body().into_data_stream();
-        assert!(body.next().await.unwrap().unwrap().starts_with(b":"));
-    });
 }
