@@ -74,6 +74,9 @@ pub async fn run(args: Args) -> Outcome {
     let address = listener.local_addr()?;
     tracing::info!("listening on http://{address}");
     inherited::warn_of_variables();
+    // Each request takes up to three descriptors, and shells usually allow only 1,024.
+    rlimit::increase_nofile_limit(u64::MAX)
+        .map_err(|error| format!("cannot raise the limit on open files: {error}"))?;
 
     let (options, patience) = (args.options(), Duration::from_secs_f64(args.drain_timeout));
     let server = Server::new(Settings {

@@ -1,6 +1,7 @@
 //! What an operator sees of a running server.
 
 use std::io::Read;
+use std::process::Command;
 
 use serde_json::json;
 
@@ -112,4 +113,14 @@ fn a_stream_that_waits_for_its_turn_gets_empty_lines() {
     let mut first = [0; 2];
     stream.read_exact(&mut first).unwrap();
     assert_eq!(&first, b"\n\n");
+}
+
+#[test]
+fn a_shells_limit_on_open_files_does_not_limit_the_clients() {
+    let (program, mut shell) = (lockstream(&["serve"]), Command::new("sh"));
+    shell.args(["-c", r#"ulimit -Sn 32 && exec "$0" "$@""#]);
+    let server = Server::listening(shell.arg(program.get_program()).args(program.get_args()));
+    server.wait_until_ready();
+    let _clients = [(); 64].map(|()| server.send("/generate", &raw(0, 9, ENDLESS)));
+    server.wait_for("num_running_reqs", 64);
 }
