@@ -25,6 +25,7 @@ const UNSUPPORTED: &[(&str, &str)] = &[
     ("audio_data", "[]"),
     ("token_ids_logprob", "[]"),
     ("return_hidden_states", "false"),
+    ("return_routed_experts", "false"),
     ("custom_logit_processor", "null"),
     ("lora_path", "null"),
     ("session_params", "null"),
