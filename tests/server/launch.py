@@ -17,18 +17,25 @@ def demo_cases() -> list[dict[str, Any]]:
 
 
 @contextmanager
-def server_from_arguments() -> Iterator[str]:
+def server_from_arguments(*flags: str) -> Iterator[str]:
     """Runs `BINARY serve [FLAG...]`, as the command line gives them, on loopback. Yields its URL once it is ready."""
+    with server_and_log(*flags) as (url, _):
+        yield url
+
+
+@contextmanager
+def server_and_log(*flags: str) -> Iterator[tuple[str, str]]:
+    """The same, with the log of its start. Both are read at the level `info` or `debug`."""
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit(f"usage: {sys.argv[0]} BINARY [SERVER FLAG...]")
-    command = [sys.argv[1], "serve", "--host", "127.0.0.1", "--port", "0", *sys.argv[2:]]
+    command = [sys.argv[1], "serve", "--host", "127.0.0.1", "--port", "0", *sys.argv[2:], *flags]
     process = subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8")
     assert process.stderr is not None
     try:
-        url = wait_until_ready(process.stderr)
+        log = log_until_ready(process.stderr)
         # A pipe that nobody reads would fill up and stall the server.
         threading.Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True).start()
-        yield url
+        yield log.split()[-1], log
     finally:
         process.terminate()
         status = process.wait()
@@ -36,10 +43,11 @@ def server_from_arguments() -> Iterator[str]:
         sys.exit(f"the server ended with status {status}")
 
 
-def wait_until_ready(log: Iterable[str]) -> str:
-    """Takes the URL from the log, so the log level must be `info` or `debug`."""
-    for line in log:
+def log_until_ready(lines: Iterable[str]) -> str:
+    log = ""
+    for line in lines:
         sys.stderr.write(line)
+        log += line
         if " ready after " in line:
-            return line.split()[-1]
+            return log
     sys.exit("the server ended before it was ready")
