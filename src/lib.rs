@@ -41,12 +41,16 @@ pub mod cli;
 pub mod internals {
     pub use crate::bench::*;
     pub use crate::cache::*;
+    #[cfg(feature = "server")]
+    pub use crate::chat::{Model, Tokenizer};
     pub use crate::device::*;
     pub use crate::engine::*;
     pub use crate::error::*;
     pub use crate::format::*;
     pub use crate::model::*;
     pub use crate::reference::{RandomKind, random_bits};
+    #[cfg(feature = "server")]
+    pub use crate::server::Server;
 
     pub mod ops {
         pub use crate::ops::*;

@@ -1,0 +1,33 @@
+//! The HTTP, tokenising and detokenising path by itself, on loopback.
+//!
+//! `cargo bench --bench streaming -- [TOKENIZER.JSON]`; the default is the demo's tokenizer.
+
+mod reciter;
+mod sizes;
+mod streams;
+
+use std::env;
+
+use lockstream::internals::Tokenizer;
+
+const CONNECTIONS: usize = 128;
+const CONTEXT: usize = 1 << 20;
+/// Prose, tables and code, for prompts and for replies.
+const TEXT: &str = concat!(include_str!("../../docs/architecture.md"), include_str!("streams.rs"));
+const CHAT: &str = "/v1/chat/completions";
+
+fn tokenizer() -> Tokenizer {
+    let demo = concat!(env!("CARGO_MANIFEST_DIR"), "/demo/model/tokenizer.json").to_owned();
+    let file = env::args().skip(1).find(|arg| !arg.starts_with("--")).unwrap_or(demo);
+    let json = std::fs::read(&file).unwrap_or_else(|error| panic!("{file}: {error}"));
+    Tokenizer::from_json(&json).unwrap()
+}
+
+fn main() {
+    if env::args().any(|arg| arg == sizes::SERVE) {
+        return sizes::serve_parent();
+    }
+    streams::table();
+    println!();
+    sizes::table();
+}

@@ -1,0 +1,68 @@
+//! The real server and scheduler, over a model that only recites.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use lockstream::internals::{
+    Engine, Execute, Family, Limits, Model, PAGE_TOKENS, Result, Server, Shaped, Step, Tiers,
+    Token, Tokenizer,
+};
+use tokio::runtime::Runtime;
+
+use crate::{CONNECTIONS, CONTEXT, TEXT};
+
+/// Recites `ids`. A decode step ends every `pace`, and a prefill step takes no time.
+struct Reciter {
+    ids: Vec<u32>,
+    pace: Duration,
+    due: Instant,
+    queued: VecDeque<(Family, Vec<Option<Token>>)>,
+}
+
+impl Execute for Reciter {
+    fn submit(&mut self, step: &Step) -> Result<()> {
+        let draws = step.runs.iter().filter(|run| run.draw.is_some()).map(|run| {
+            let id = self.ids[(run.start + 97 * run.slot as usize) % self.ids.len()];
+            Some(Token { id, logprob: -0.5, top: Vec::new() })
+        });
+        self.queued.push_back((step.family, draws.collect()));
+        Ok(())
+    }
+
+    fn shape(&mut self, _: &[Shaped]) -> Result<()> {
+        unreachable!("no request here has a grammar or a penalty")
+    }
+
+    fn collect(&mut self) -> Result<Vec<Option<Token>>> {
+        let (family, draws) = self.queued.pop_front().unwrap();
+        if family == Family::Decode {
+            // Like a card with its next step queued, it makes up for one late step but no more.
+            self.due = (self.due + self.pace).max(Instant::now());
+            thread::sleep(self.due.saturating_duration_since(Instant::now()));
+        }
+        Ok(draws)
+    }
+}
+
+pub fn serve(runtime: &Runtime, tokenizer: Tokenizer, pace: Duration) -> SocketAddr {
+    let limits = Limits {
+        vocab: 1 << 18,
+        context: CONTEXT,
+        slots: CONNECTIONS + 1,
+        pages: 4 * CONTEXT / PAGE_TOKENS,
+        prefill_tokens: 8192,
+        prefill_draws: CONNECTIONS,
+        tiers: Tiers::default(),
+    };
+    let ids = tokenizer.encode(&TEXT.replace(['<', '｜'], ""), CONTEXT).unwrap();
+    let reciter = Reciter { ids, pace, due: Instant::now(), queued: VecDeque::new() };
+    let engine = Engine::spawn(Box::new(reciter), limits).unwrap();
+    let server = Server::default();
+    server.set_model(Model::new("reciter", engine, Some(tokenizer), &[]));
+    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let address = listener.local_addr().unwrap();
+    runtime.spawn(server.run(listener));
+    address
+}
