@@ -3,6 +3,7 @@
 
 mod attention;
 mod cache_rows;
+mod checksum;
 mod experts;
 mod hyper_connection;
 mod indexer;
@@ -51,6 +52,12 @@ impl Output {
         let values =
             matrix.download(&on.device).unwrap().iter().map(|&value| value as f32).collect();
         Self { name, values, width: matrix.cols(), tolerance: 0.0 }
+    }
+
+    /// Integers that must be equal, in pieces that a float holds exactly.
+    fn bits(name: &'static str, values: impl Iterator<Item = u64>) -> Self {
+        let pieces = |value: u64| [0, 16, 32, 48].map(|shift| f32::from((value >> shift) as u16));
+        Self { name, values: values.flat_map(pieces).collect(), width: 1024, tolerance: 0.0 }
     }
 
     /// NaN must stand in the same places, which are those that neither side wrote.

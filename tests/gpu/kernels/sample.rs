@@ -16,10 +16,55 @@ fn logits(on: &Operands, vocab: usize) -> Vec<f32> {
     logits
 }
 
+fn vocabularies() -> impl Strategy<Value = usize> {
+    prop_oneof![Just(129_280), 2..3000usize]
+}
+
+/// Shapes each row by nothing, a mask, edits or both. One mask allows no token at all.
+fn shape(on: &Operands, logits: &Matrix<f32>) -> Matrix<f32> {
+    let (vocab, mut words) = (logits.cols(), vec![0u32]);
+    let shaping = |row: usize| {
+        let mask = if row % 2 == 1 { words.len() as i32 } else { -1 };
+        let word = |_| if row == 5 { 0 } else { (on.bits() & on.bits()) as u32 };
+        words.extend((0..row % 2 * vocab.div_ceil(32)).map(word));
+        let (edits, count) = (words.len(), [0, 0, on.below(vocab), vocab][row % 4]);
+        for token in on.distinct(count, vocab) {
+            let penalty = [1.0, 0.5, 1.3, 1e-38f32][on.below(4)];
+            words.extend([token as u32, penalty.to_bits(), on.uniform(-9.0, 9.0).to_bits()]);
+        }
+        Shaping { mask, edits: edits as i32, edit_count: count as i32 }
+    };
+    let shapings: Vec<_> = (0..ROWS).map(shaping).collect();
+    let (shapings, words) = (on.upload(1, &shapings), on.upload(1, &words));
+    let mut shaped = on.poisoned(ROWS, vocab);
+    on.run(Family::Decode, |rec| shape_logits(rec, &shapings, &words, logits, &mut shaped));
+    shaped
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn masks_penalties_and_biases_give_the_same_bits() {
+    assert_matches_reference(4, vocabularies(), |on, &vocab| {
+        let shaped = shape(on, &on.upload(vocab, &logits(on, vocab))).download(&on.device).unwrap();
+        let bits = |logit: &f32| if logit.is_nan() { 1 } else { logit.to_bits().into() };
+        vec![Output::bits("shaped", shaped.iter().map(bits))]
+    });
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn every_filter_and_seed_draws_the_same_token() {
-    assert_matches_reference(6, prop_oneof![Just(129_280), 2..3000usize], |on, &vocab| {
+    draws_match(false);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_shaped_draw_has_the_same_token_and_the_unshaped_log_probabilities() {
+    draws_match(true);
+}
+
+fn draws_match(is_shaped: bool) {
+    assert_matches_reference(6, vocabularies(), |on, &vocab| {
         let either = |values: &[f32]| values[on.below(values.len())];
         let draw = |row| Draw {
             seed: on.bits(),
@@ -36,8 +81,9 @@ fn every_filter_and_seed_draws_the_same_token() {
         let draws: Vec<Draw> = (0..ROWS).map(draw).collect();
         let (on_device, logits) = (on.upload(1, &draws), on.upload(vocab, &logits(on, vocab)));
         let (mut drawn, mut last_drawn) = (on.zeros(ROWS, 1), on.poisoned(ROWS, 1));
+        let shaped = is_shaped.then(|| shape(on, &logits));
         on.run(Family::Decode, |rec| {
-            sample(rec, &on_device, (&logits, None), &mut drawn, &mut last_drawn)
+            sample(rec, &on_device, (&logits, shaped.as_ref()), &mut drawn, &mut last_drawn)
         });
 
         let (mut tokens, mut logprobs) = (Vec::new(), Vec::new());
