@@ -1,4 +1,4 @@
-//! Times the kernels at DeepSeek-V4-Flash's shapes, and whole steps, on a card.
+//! Times the kernels at DeepSeek-V4-Flash's shapes, whole steps, and moves of the cache, on a card.
 //! docs/performance.md has the method.
 //!
 //! ```sh
@@ -11,6 +11,7 @@ mod common;
 mod dense;
 mod experts;
 mod indexer;
+mod moves;
 mod step;
 mod timing;
 
@@ -21,5 +22,6 @@ fn main() {
     experts::run(&mut bench);
     dense::run(&mut bench);
     step::run(&mut bench);
+    moves::run(&mut bench);
     bench.print_table();
 }

@@ -1,22 +1,40 @@
 //! Whole steps of what one rank of four holds, on random weights. There is no all-reduce.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::mpsc;
+use std::thread;
+
 use lockstream::internals::*;
 
 use crate::timing::{Bench, Card, Work};
 
-const PROMPT: usize = 8192;
+pub const PROMPT: usize = 8192;
 const BATCHES: [usize; 3] = [1, 8, 64];
 
+pub fn quarter() -> Checkpoint {
+    Checkpoint::open_dummy("configs/flash-quarter".as_ref()).unwrap()
+}
+
 fn rig(card: &Card, slots: usize, prompt: usize) -> Rig {
-    let checkpoint = Checkpoint::open_dummy("configs/flash-quarter".as_ref()).unwrap();
-    Rig::new(&card.on.device, &card.watch, (&checkpoint, &Options::default()), slots, prompt)
+    Rig::new(&card.on.device, &card.watch, (&quarter(), &Options::default()), slots, prompt)
         .unwrap()
 }
 
 pub fn run(bench: &mut Bench) {
     let mut shared = None;
     for batch in BATCHES {
-        decode(bench, &format!("step_decode/tp4/b{batch}"), &mut shared, (64, PROMPT), batch);
+        let id = format!("step_decode/tp4/b{batch}");
+        decode(bench, &id, &mut shared, (64, PROMPT), batch);
+        let (loading, mut loads, mut step) = (format!("{id}/loading"), None, None);
+        bench.measure(&loading, |card| {
+            let rig = shared.get_or_insert_with(|| rig(card, 64, PROMPT));
+            let step =
+                step.get_or_insert_with(|| rig.decode_step(batch, &Options::default()).unwrap());
+            let loads = loads.get_or_insert_with(|| Loads::new(&card.on.device));
+            let time = loads.beside(|| rig.decode(&card.watch, step).unwrap());
+            (time, Work::Bytes(rig.decode_bytes(batch)))
+        });
+        bench.compare(&loading, &id);
     }
     let mut step = None;
     bench.measure(&format!("step_prefill/tp4/t{PROMPT}"), |card| {
@@ -41,4 +59,40 @@ fn decode(
         let step = step.get_or_insert_with(|| rig.decode_step(batch, &Options::default()).unwrap());
         (rig.decode(&card.watch, step).unwrap(), Work::Bytes(rig.decode_bytes(batch)))
     });
+}
+
+/// Pages that come from the host without pause, by the calls that the host tier makes.
+struct Loads {
+    queue: Device,
+    from: Matrix<u8>,
+    to: Matrix<u8>,
+}
+
+impl Loads {
+    const PAGES: u32 = 128;
+
+    fn new(device: &Device) -> Self {
+        let page = Options::default().cache_layout(quarter().config()).page_bytes();
+        let queue = device.side_queue().unwrap();
+        let from = Matrix::on_host(&queue, "host pages", Self::PAGES as usize, page).unwrap();
+        Self { to: Matrix::zeros(&queue, "pages", from.rows(), page).unwrap(), from, queue }
+    }
+
+    fn beside<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let (done, (started, start)) = (AtomicBool::new(false), mpsc::channel());
+        let pages: Vec<_> = (0..Self::PAGES).map(|page| (page, page)).collect();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while !done.load(Relaxed) {
+                    self.queue.copy_rows(&self.from, &mut self.to, &pages).unwrap();
+                    started.send(()).unwrap();
+                    self.queue.synchronize().unwrap();
+                }
+            });
+            start.recv().unwrap();
+            let outcome = work();
+            done.store(true, Relaxed);
+            outcome
+        })
+    }
 }

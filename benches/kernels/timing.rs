@@ -1,6 +1,7 @@
 //! The method: a graph of several calls on different inputs, replayed with a cold L2.
 
 use std::cell::LazyCell;
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -21,6 +22,8 @@ pub const PREFILL_ROWS: usize = 4096;
 #[derive(Clone, Copy)]
 pub enum Work {
     Bytes(usize),
+    /// Bytes between the host and the card.
+    Copied(usize),
     Flops(usize),
     Tokens(usize),
 }
@@ -57,6 +60,7 @@ pub struct Bench {
     card: Rc<LazyCell<Card>>,
     /// Bytes a second, measured with the first benchmark.
     read_limit: Option<f64>,
+    medians: HashMap<String, f64>,
     table: Vec<String>,
 }
 
@@ -70,6 +74,7 @@ impl Bench {
             criterion,
             card: Rc::new(LazyCell::new(Card::open)),
             read_limit: None,
+            medians: HashMap::new(),
             table: Vec::new(),
         }
     }
@@ -118,6 +123,7 @@ impl Bench {
                 let rate = bytes as f64 / seconds;
                 format!("{:.0} GB/s ({:.0}%)", rate / 1e9, 100.0 * rate / limit)
             }
+            Work::Copied(bytes) => format!("{:.1} GB/s", bytes as f64 / seconds / 1e9),
             Work::Flops(flops) => format!("{:.0} TFLOP/s", flops as f64 / seconds / 1e12),
             Work::Tokens(tokens) => format!("{:.0} tokens/s", tokens as f64 / seconds),
         };
@@ -127,6 +133,15 @@ impl Bench {
         let ratio = peer
             .map_or(String::new(), |peer| format!("{:.2}", peer.parse::<f64>().unwrap() / micros));
         self.table.push(format!("{id}\t{micros:.2}\t{rate}\t{ratio}"));
+        self.medians.insert(id.to_owned(), micros);
+    }
+
+    /// Notes how much longer `id` took than `base`, if both were run.
+    pub fn compare(&mut self, id: &str, base: &str) {
+        if let Some((own, theirs)) = self.medians.get(id).zip(self.medians.get(base)) {
+            let (more, share) = (own - theirs, 100.0 * (own / theirs - 1.0));
+            self.table.push(format!("  over {base}\t{more:+.2}\t{share:+.1}%\t"));
+        }
     }
 
     pub fn print_table(&self) {

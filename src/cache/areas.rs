@@ -59,7 +59,9 @@ pub enum Point {
 /// Called at each [`Point`], on the thread that is at work there, so that a check of the engine can
 /// delay that thread or damage those units.
 #[derive(Clone)]
-pub struct Probe(Arc<dyn Fn(Point, &Areas, Area, &[u32]) + Send + Sync>);
+pub struct Probe(Arc<Observer>);
+
+type Observer = dyn Fn(Point, &Areas, Area, &[u32]) + Send + Sync;
 
 impl Probe {
     pub fn new(probe: impl Fn(Point, &Areas, Area, &[u32]) + Send + Sync + 'static) -> Self {

@@ -1,0 +1,118 @@
+//! What moving cache memory costs whole engines, with what one rank of four holds. Times are the
+//! host's, since the moves span threads and streams.
+
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::{Duration, Instant};
+
+use lockstream::internals::*;
+
+use crate::step::{PROMPT, quarter};
+use crate::timing::{Bench, Work};
+
+const LOADED_PAGES: usize = 128;
+
+pub fn run(bench: &mut Bench) {
+    host_load(bench);
+    let roles: [(_, &[_]); 3] = [
+        ("unified", &[Mode::Unified]),
+        ("local", &[Mode::Local]),
+        ("tcp", &[Mode::Prefill, Mode::Decode]),
+    ];
+    for (name, modes) in roles {
+        let (mut engines, mut room) = (None, 0);
+        bench.measure(&format!("first_token/t{PROMPT}/{name}"), |_| {
+            let start = |&mode| start(mode, 2 * PROMPT, |_| ());
+            let engines: &Vec<_> = engines.get_or_insert_with(|| modes.iter().map(start).collect());
+            room += 1;
+            (first_token(engines, PROMPT, room).0, Work::Tokens(PROMPT))
+        });
+    }
+    for name in ["local", "tcp"] {
+        let id = |name| format!("first_token/t{PROMPT}/{name}");
+        bench.compare(&id(name), &id("unified"));
+    }
+}
+
+/// Two prompts push each other out of the device's pool, so each run loads one whole.
+fn host_load(bench: &mut Bench) {
+    let layout = Options::default().cache_layout(quarter().config());
+    let bytes = LOADED_PAGES * layout.page_bytes() + layout.snapshot_bytes();
+    let mut ends = None;
+    bench.measure("host_load/one_copy", |card| {
+        let device = &card.on.device;
+        let pinned = || Matrix::on_host(device, "source", 1, bytes).unwrap();
+        let (from, to) = ends.get_or_insert_with(|| (pinned(), card.on.zeros(1, bytes)));
+        let began = Instant::now();
+        device.copy_rows(from, to, &[(0, 0)]).and_then(|()| device.synchronize()).unwrap();
+        (began.elapsed(), Work::Copied(bytes))
+    });
+    drop(ends);
+
+    let (prompt, moments) = (LOADED_PAGES * PAGE_TOKENS + 1, Arc::new(Mutex::new(Vec::new())));
+    let (mut engine, mut turn) = (None, 0);
+    bench.measure("host_load/t32K", |_| {
+        let engine = engine.get_or_insert_with(|| {
+            let moments = Arc::clone(&moments);
+            let probe = Probe::new(move |_, _, area, units| {
+                if matches!(area, Area::Pages | Area::Slots) {
+                    moments.lock().unwrap().push((Instant::now(), units.len()));
+                }
+            });
+            let engine = [start(Mode::Unified, prompt + 1, |options| {
+                (options.host_tier, options.probe) = (Some(HostTier::Ratio(4.0)), Some(probe));
+            })];
+            (0..2).for_each(|salt| _ = first_token(&engine, prompt, salt));
+            engine
+        });
+        assert_eq!(first_token(engine, prompt, turn % 2).1, prompt - 1);
+        turn += 1;
+        let moments = std::mem::take(&mut *moments.lock().unwrap());
+        assert_eq!(moments[0].1, LOADED_PAGES, "some of the prompt was still on the device");
+        (moments[moments.len() - 1].0 - moments[0].0, Work::Copied(bytes))
+    });
+    bench.compare("host_load/t32K", "host_load/one_copy");
+}
+
+fn start(mode: Mode, tokens: usize, change: impl FnOnce(&mut Options)) -> Engine {
+    let mut options = Options {
+        device: DeviceChoice::Cuda,
+        max_total_tokens: Some(tokens),
+        max_running_requests: Some(1),
+        ..Options::default()
+    };
+    (options.disaggregation.mode, options.disaggregation.bootstrap_port) = (mode, 0);
+    change(&mut options);
+    Engine::start(&quarter(), &options, &|_, _| ()).unwrap()
+}
+
+/// The time to the only token of a reply from the last of `engines`, and the tokens that were cached.
+/// `key` is the request's room and salt.
+fn first_token(engines: &[Engine], prompt: usize, key: u64) -> (Duration, usize) {
+    let rendezvous = engines[0].bootstrap_address().map(|address| Rendezvous {
+        host: address.ip().to_string(),
+        port: Some(address.port()),
+        room: key,
+        part: 0,
+    });
+    let vocab = engines[0].limits().vocab as u64;
+    let request = Request {
+        prompt: (0..prompt as u64).map(|at| (random_bits(0, at) % vocab) as u32).collect(),
+        max_new_tokens: Some(1),
+        cache_salt: key.to_string(),
+        rendezvous,
+        ..Request::default()
+    };
+    let (began, mut cached) = (Instant::now(), 0);
+    let submit = |engine: &Engine| {
+        let (sender, events) = mpsc::channel();
+        (engine.submit(request.clone(), move |event| drop(sender.send(event))).unwrap(), events)
+    };
+    let halves: Vec<_> = engines.iter().map(submit).collect();
+    loop {
+        match halves[halves.len() - 1].1.recv().unwrap() {
+            Event::Prefilled(prefilled) => cached = prefilled.cached_tokens,
+            Event::Token(_) => return (began.elapsed(), cached),
+            other => panic!("{other:?}"),
+        }
+    }
+}
