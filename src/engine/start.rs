@@ -139,6 +139,13 @@ type MakeTransport = fn(Arc<Areas>, &Disaggregation) -> Result<Box<dyn Transport
 fn network_transport(backend: Backend) -> Result<MakeTransport> {
     match backend {
         Backend::Tcp => Ok(|areas, _| Ok(Box::new(Tcp::new(areas)?))),
+        #[cfg(feature = "nixl")]
+        Backend::Nixl => {
+            use crate::transfer::Nixl;
+            Nixl::check_installed()?;
+            Ok(|areas, split| Ok(Box::new(Nixl::new(areas, split.timeout)?)))
+        }
+        #[cfg(not(feature = "nixl"))]
         Backend::Nixl => Err(Error::Options(
             "--disaggregation-transfer-backend nixl needs a build with `--features nixl`".into(),
         )),

@@ -5,6 +5,8 @@
 
 mod checksums;
 mod decode;
+#[cfg(feature = "nixl")]
+mod nixl;
 mod peers;
 mod prefill;
 mod protocol;
@@ -17,6 +19,8 @@ use std::time::Duration;
 
 pub use checksums::checksum_bytes;
 pub use decode::{Arrival, Decode, Pulling};
+#[cfg(feature = "nixl")]
+pub use nixl::Nixl;
 pub use peers::Peers;
 pub use prefill::{Lending, Listener, Prefill, Progress};
 pub use protocol::{Identity, Lender, Loan, Part, Puller, Room, Supply};
