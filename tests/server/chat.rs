@@ -123,6 +123,22 @@ fn unknown_null_and_neutral_fields_change_nothing() {
 }
 
 #[test]
+fn the_effort_in_the_prompt_follows_the_checkpoints_generation() {
+    let lengths = |server: &Server, generation: &str| {
+        let defaults = server.get("/server_info").1["default_chat_template_kwargs"].take();
+        assert_eq!(defaults["checkpoint_generation"], generation);
+        ["low", "high", "max"].map(|effort| {
+            let request = chat("Hello!", json!({"reasoning_effort": effort, "max_tokens": 1}));
+            server.ask(CHAT, &request)["usage"]["prompt_tokens"].as_u64().unwrap()
+        })
+    };
+    let flag = r#"--default-chat-template-kwargs={"checkpoint_generation": "official"}"#;
+    let [low, high, max] = lengths(&Server::start(&[flag]), "official");
+    assert!(low < high && high < max);
+    assert_eq!(lengths(&Server::demo(), "preview"), [low, low, high]);
+}
+
+#[test]
 fn the_model_answers_to_its_listed_name_and_to_default() {
     let server = Server::demo();
     assert_eq!(server.get("/v1/models").1["data"][0]["id"], "demo");

@@ -2,6 +2,7 @@
 
 mod cache;
 mod chat;
+mod chat_constraints;
 mod cli;
 mod completions;
 mod demo;

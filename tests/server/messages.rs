@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::chat::{events, weather_schema};
-use crate::program::{GREETING, Server, chat};
+use crate::program::{GREETING, Server, chat, merged};
 
 const MESSAGES: &str = "/v1/messages";
 
@@ -36,6 +36,29 @@ fn the_events_of_a_stream_add_up_to_the_unstreamed_message() {
     assert_eq!(sum(0, "thinking"), thinking["thinking"]);
     let inputs = [1, 2].map(|index| sum(index, "partial_json").parse::<Value>().unwrap());
     assert_eq!(inputs.each_ref(), [&paris["input"], &oslo["input"]]);
+}
+
+#[test]
+fn the_counted_tokens_are_those_read_and_those_found_in_the_cache() {
+    let (server, request) = (Server::demo(), merged(two_cities(), json!({"max_tokens": 1})));
+    let counted =
+        server.ask("/v1/messages/count_tokens?beta=true", &request)["input_tokens"].take();
+    server.ask(MESSAGES, &request);
+    let usage = server.ask(MESSAGES, &request)["usage"].take();
+    let [read, cached] =
+        ["input_tokens", "cache_read_input_tokens"].map(|name| usage[name].as_u64().unwrap());
+    assert!(cached > 0 && counted == read + cached, "{counted} and {usage}");
+}
+
+#[test]
+fn a_tool_can_be_required() {
+    let schema = json!({"properties": {"location": {"const": "Rome"}}, "required": ["location"]});
+    let fields = json!({
+        "tools": [{"name": "get_weather", "input_schema": schema}], "max_tokens": 100,
+        "tool_choice": {"type": "any", "disable_parallel_tool_use": true},
+    });
+    let reply = Server::demo().ask(MESSAGES, &chat("Hello!", fields));
+    assert_eq!(reply["content"][0]["input"], json!({"location": "Rome"}), "{reply}");
 }
 
 #[test]

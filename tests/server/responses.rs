@@ -46,6 +46,14 @@ fn a_response_at_its_limit_is_incomplete() {
 }
 
 #[test]
+fn a_text_format_binds_the_answer() {
+    let format = json!({"type": "json_schema", "name": "mood", "schema": {"const": "glad"}});
+    let reply =
+        Server::demo().ask(RESPONSES, &request("Hello!", json!({"text": {"format": format}})));
+    assert_eq!(reply["output"][0]["content"][0]["text"], "\"glad\"");
+}
+
+#[test]
 fn whatever_needs_stored_state_is_refused() {
     let server = Server::demo();
     for (fields, words) in [

@@ -80,6 +80,39 @@ fn pointers(value: &Value) -> Vec<String> {
     children.into_iter().flat_map(within).collect()
 }
 
+/// The same body with its keys reversed, and with unknown and null ones in every object. Schemas and
+/// arguments stay as they are, since the prompt repeats them.
+fn resaved(value: &Value) -> Value {
+    const VERBATIM: [&str; 5] = ["parameters", "input_schema", "schema", "arguments", "logit_bias"];
+    const OPTIONAL: [&str; 8] =
+        ["name", "description", "strict", "stream", "effort", "tool_calls", "status", "summary"];
+    match value {
+        Value::Array(items) => items.iter().map(resaved).collect(),
+        Value::Object(fields) => {
+            let field = |(key, child): (&String, &Value)| {
+                let stays =
+                    VERBATIM.contains(&key.as_str()) || (key == "input" && child.is_object());
+                (key.clone(), if stays { child.clone() } else { resaved(child) })
+            };
+            let nulls = OPTIONAL.map(|key| (key.into(), Value::Null));
+            let unknown = [("x-note".into(), json!({"by": ["me"]}))];
+            nulls.into_iter().chain(unknown).chain(fields.iter().rev().map(field)).collect()
+        }
+        _ => value.clone(),
+    }
+}
+
+#[test]
+fn key_order_nulls_unknown_keys_and_crlf_change_no_prompt() {
+    let (model, seen) = script::model(Vec::new(), Then::Eos);
+    for (route, body) in rich_bodies() {
+        let prompt = |body| route(&model, body).map(|_| seen.lock().unwrap().prompt.clone());
+        let text = format!("{:#}\n", resaved(&body)).replace('\n', "\r\n");
+        let read = Fields::parse(text.as_bytes()).unwrap().rest().unwrap();
+        assert_eq!(prompt(read).unwrap(), prompt(body).unwrap());
+    }
+}
+
 #[test]
 fn a_body_in_another_encoding_is_refused_as_such() {
     let utf16: Vec<_> = "\u{feff}{}".encode_utf16().flat_map(u16::to_le_bytes).collect();
