@@ -64,12 +64,13 @@ impl Drawing {
         }
     }
 
-    /// Encodes the prompt, compiles any grammar, and hands each choice to the engine.
+    /// Compiles any grammar, encodes the prompt, and hands each choice to the engine.
     pub fn start(mut self, model: &Model, chat: &mut Chat) -> Result<Vec<Turn>> {
         chat.wishes.format = Format::one_of(self.format.take(), chat.wishes.format.take())?;
+        // First, since a schema that is too large for a grammar takes seconds to encode.
+        self.decoding.guide = guide(model, chat, self.max_tokens)?;
         let prompt = chat.prompt(model)?;
         let prompt_usage = PromptUsage { prompt_tokens: prompt.len(), prompt_cache_hit_tokens: 0 };
-        self.decoding.guide = guide(model, chat, self.max_tokens)?;
         let request = Request { prompt, max_new_tokens: self.max_tokens, ..Request::default() };
         let choices = self.decoding.submit(model, &mut self.routing, 0, request)?;
 
