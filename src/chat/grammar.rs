@@ -92,9 +92,13 @@ pub fn check_size(bytes: usize) -> Result<()> {
 }
 
 pub fn refusal(cause: impl Display) -> Error {
-    // llguidance goes on to quote the grammar, which the client did not write.
-    let cause: String = cause.to_string().chars().take_while(|&c| c != '\n').take(400).collect();
-    Error::Request(format!("cannot enforce the schema or pattern: {cause}"))
+    // llguidance goes on to quote the grammar, which the client did not write. A pattern's fault
+    // comes after a quotation too.
+    let cause = cause.to_string();
+    let mut lines = cause.lines();
+    let first = lines.next().unwrap_or_default();
+    let fault = lines.find_map(|line| line.strip_prefix("error:")).unwrap_or_default();
+    Error::Request(format!("cannot enforce the schema or pattern: {first:.400}{fault:.200}"))
 }
 
 fn factory(model: &Model) -> Result<ParserFactory> {

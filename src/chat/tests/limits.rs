@@ -72,6 +72,13 @@ fn a_long_chain_of_references_does_not_overflow_the_stack() {
 }
 
 #[test]
+fn the_refusal_of_a_pattern_says_what_is_wrong_with_it() {
+    assert_refused(ask(&MODEL, json!({"regex": "(a"})), "unclosed group");
+    let schema = json!({"type": "string", "pattern": "(?=a)"});
+    assert_refused(ask(&MODEL, formatted(schema)), "look-around");
+}
+
+#[test]
 fn a_grammar_that_would_cost_too_much_is_refused() {
     let words: Value = (0..50_000).map(|i| format!("word {i}")).collect();
     let shared = (0..5_000).map(|i| (format!("p{i}"), json!({"$ref": "#/$defs/words"})));
