@@ -195,7 +195,7 @@ fn normalise(message: &mut Map<String, Value>) {
         *role = "system".into();
     }
     // A reply that was cut off while it reasoned has no content, nor has a tool that printed nothing.
-    if message.get("role").is_some_and(|role| role == "assistant" || role == "tool") {
+    if message.get("role").is_some_and(|role| role != "user") {
         message.entry("content").or_insert("".into());
     }
     if let Some(reasoning) = message.remove("reasoning") {

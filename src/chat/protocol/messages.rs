@@ -91,6 +91,7 @@ fn convert(model: &Model, mut fields: Fields) -> Result<Chat> {
     }
     if let Some(Value::Array(messages)) = fields.get_mut("messages") {
         messages.iter_mut().filter_map(|message| message.get_mut("content")).for_each(normalise);
+        messages.dedup_by(join_results);
         answer_all_calls(messages);
         wishes.continues = messages.last().is_some_and(|last| last["role"] == "assistant");
     }
@@ -123,6 +124,16 @@ fn normalise(content: &mut Value) {
             *content = "".into();
         }
     }
+}
+
+/// Clients that translate from OpenAI's protocol give each result a message of its own. Moves the
+/// blocks of `next` to `earlier` if that is so, and says whether it did.
+fn join_results(next: &mut Value, earlier: &mut Value) -> bool {
+    fn results(message: &mut Value) -> Option<&mut Vec<Value>> {
+        let blocks = message.get_mut("content")?.as_array_mut()?;
+        (blocks.first()?["type"] == "tool_result").then_some(blocks)
+    }
+    results(earlier).zip(results(next)).map(|(earlier, next)| earlier.append(next)).is_some()
 }
 
 fn answer_all_calls(messages: &mut Vec<Value>) {

@@ -78,6 +78,13 @@ fn other_spellings_of_a_history_give_the_same_prompt() {
 }
 
 #[test]
+fn a_null_system_message_is_no_message() {
+    let messages =
+        json!([{"role": "system", "content": null}, {"role": "user", "content": "Hello!"}]);
+    assert_eq!(prompt(json!({"messages": messages})), prompt(json!({})));
+}
+
+#[test]
 fn continue_final_message_opens_no_new_turn() {
     let messages =
         json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "I"}]);

@@ -152,6 +152,20 @@ fn a_cut_off_call_is_reported_and_can_be_sent_back_in_both_protocols() {
 }
 
 #[test]
+fn the_results_of_parallel_calls_may_come_in_a_message_each() {
+    let ids = ["a", "b"];
+    let calls = ids.map(|id| json!({"type": "tool_use", "id": id, "name": "count", "input": {}}));
+    let results = ids.map(|id| json!({"type": "tool_result", "tool_use_id": id, "content": id}));
+    let prompt = |results_a_message| {
+        let said = json!({"role": "assistant", "content": calls});
+        let user = |blocks| json!({"role": "user", "content": blocks});
+        let messages = [said].into_iter().chain(results.chunks(results_a_message).map(user));
+        seen(message, json!({"messages": Value::from_iter(messages)})).0
+    };
+    assert_eq!(prompt(1), prompt(2));
+}
+
+#[test]
 fn a_response_repeats_the_settings_that_it_was_given() {
     let settings = json!({
         "temperature": 0.25, "top_p": 0.5, "max_output_tokens": 9, "tool_choice": "none",
