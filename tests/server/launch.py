@@ -6,10 +6,31 @@ import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 CASES = Path(__file__).resolve().parents[2] / "demo" / "cases.jsonl"
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen[str]
+    # Up to the line that says that it is ready, which takes the level `info` or `debug`.
+    log: str
+    killed: bool = False
+
+    @property
+    def url(self) -> str:
+        return self.log.split()[-1]
+
+    @property
+    def bootstrap_port(self) -> int:
+        return int(self.log.partition("decode workers can call 127.0.0.1:")[2].split()[0])
+
+    def kill(self) -> None:
+        self.killed = True
+        self.process.kill()
 
 
 def demo_cases() -> list[dict[str, Any]]:
@@ -19,27 +40,27 @@ def demo_cases() -> list[dict[str, Any]]:
 @contextmanager
 def server_from_arguments(*flags: str) -> Iterator[str]:
     """Runs `BINARY serve [FLAG...]`, as the command line gives them, on loopback. Yields its URL once it is ready."""
-    with server_and_log(*flags) as (url, _):
-        yield url
+    with running(*flags) as server:
+        yield server.url
 
 
 @contextmanager
-def server_and_log(*flags: str) -> Iterator[tuple[str, str]]:
-    """The same, with the log of its start. Both are read at the level `info` or `debug`."""
+def running(*flags: str) -> Iterator[Server]:
+    """The same, for those who need more than the URL."""
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit(f"usage: {sys.argv[0]} BINARY [SERVER FLAG...]")
     command = [sys.argv[1], "serve", "--host", "127.0.0.1", "--port", "0", *sys.argv[2:], *flags]
     process = subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8")
     assert process.stderr is not None
     try:
-        log = log_until_ready(process.stderr)
+        server = Server(process, log_until_ready(process.stderr))
         # A pipe that nobody reads would fill up and stall the server.
         threading.Thread(target=sys.stderr.writelines, args=(process.stderr,), daemon=True).start()
-        yield log.split()[-1], log
+        yield server
     finally:
         process.terminate()
         status = process.wait()
-    if status != 0:
+    if status != 0 and not server.killed:
         sys.exit(f"the server ended with status {status}")
 
 

@@ -3,55 +3,21 @@
 usage: router.py BINARY [SERVER FLAG...]
 """
 
-import http.client
 import json
 import socket
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from launch import server_and_log, server_from_arguments
-
-Body = dict[str, Any]
+from exchange import KEY, Body, fetch, metric, send, wait_until
+from launch import running, server_from_arguments
 
 CASES = json.loads(Path(__file__).with_name("routes.json").read_text())
-KEY = "sesame"
-PATIENCE = 300
+# smg takes no request without the served name.
+MODEL = {"model": "demo"}
 VARIES = {"id", "call_id", "item_id", "signature", "created", "created_at", "completed_at"}
-
-
-def send(url: str, path: str, body: Body | None = None) -> http.client.HTTPConnection:
-    connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=PATIENCE)
-    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
-    if body is None:
-        connection.request("GET", path, headers=headers)
-    else:
-        connection.request("POST", path, json.dumps({"model": "demo", **body}), headers)
-    return connection
-
-
-def fetch(url: str, path: str, body: Body | None = None, status: int = 200) -> str:
-    with closing(send(url, path, body)) as connection:
-        response = connection.getresponse()
-        text = response.read().decode()
-    assert response.status == status, (url, path, body, response.status, text)
-    return text
-
-
-def metric(url: str, name: str) -> float:
-    [line] = [line for line in fetch(url, "/metrics").splitlines() if line.startswith(f"lockstream:{name}{{")]
-    return float(line.split()[-1])
-
-
-def wait_until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.05)
 
 
 def stable(text: str) -> Body:
@@ -79,9 +45,10 @@ def stream(url: str, path: str, body: Body) -> object:
 
 def replies(url: str) -> Iterator[tuple[Body, object]]:
     for case in CASES:
-        yield case, stable(fetch(url, case["path"], case["body"]))
-        if not case["path"].endswith("count_tokens"):
-            yield case, stream(url, case["path"], case["body"])
+        path, body = case["path"], case["body"] | MODEL
+        yield case, stable(fetch(url, path, body))
+        if not path.endswith("count_tokens"):
+            yield case, stream(url, path, body)
 
 
 def listeners(pid: int) -> set[str]:
@@ -96,12 +63,12 @@ def listeners(pid: int) -> set[str]:
 
 
 @contextmanager
-def router(prefill: str, bootstrap_port: str, decode: str) -> Iterator[str]:
+def router(prefill: str, bootstrap: int, decode: str) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as api, socket.create_server(("127.0.0.1", 0)) as metrics:
         port, metrics_port = api.getsockname()[1], metrics.getsockname()[1]
     # A retry would hide a request that failed.
     flags = f"""--host 127.0.0.1 --port {port} --prometheus-host 127.0.0.1 --prometheus-port {metrics_port}
-        --disable-tokenizer-autoload --pd-disaggregation --prefill {prefill} {bootstrap_port} --decode {decode}
+        --disable-tokenizer-autoload --pd-disaggregation --prefill {prefill} {bootstrap} --decode {decode}
         --api-key {KEY} --disable-retries --log-level warn""".split()
     # With no hub and no proxy, it reaches nothing but the workers.
     process = subprocess.Popen([sys.executable, "-m", "smg.launch_router", *flags], env={"HF_ENDPOINT": "no-hub:"})
@@ -132,6 +99,12 @@ def check_replies(plain: str, local: str, routed: str, prefill: str, decode: str
     assert metric(prefill, "num_aborted_requests_total") == metric(decode, "num_aborted_requests_total") == 0
 
 
+def check_descriptions(plain: str, routed: str) -> None:
+    assert [model["id"] for model in json.loads(fetch(routed, "/v1/models"))["data"]] == ["demo"]
+    assert fetch(routed, "/get_model_info") == fetch(plain, "/get_model_info")
+    fetch(routed, "/health_generate")
+
+
 def check_flush(routed: str, prefill: str) -> None:
     assert metric(prefill, "kv_evictable_tokens") > 0
     fetch(routed, "/flush_cache", {})
@@ -146,7 +119,7 @@ def check_long_prompt(plain: str, routed: str) -> None:
 
 def check_refusal(plain: str, routed: str) -> None:
     """Agents compact their history on its code or its words."""
-    body = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 10**6}
+    body = {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 10**6, **MODEL}
     for streamed in (False, True):
         direct, passed = (fetch(url, CASES[0]["path"], {**body, "stream": streamed}, 400) for url in (plain, routed))
         assert json.loads(direct)["error"]["message"] in passed, passed
@@ -168,10 +141,11 @@ def main() -> None:
             for mode in ("null", "local", "decode")
         )
         flags = [*common, "--disaggregation-mode=prefill", "--disaggregation-bootstrap-port=0"]
-        prefill, log = stack.enter_context(server_and_log(*flags))
-        port = log.partition("decode workers can call 127.0.0.1:")[2].split()[0]
-        routed = stack.enter_context(router(prefill, port, decode))
+        worker = stack.enter_context(running(*flags))
+        prefill = worker.url
+        routed = stack.enter_context(router(prefill, worker.bootstrap_port, decode))
         check_replies(plain, local, routed, prefill, decode)
+        check_descriptions(plain, routed)
         check_flush(routed, prefill)
         check_long_prompt(plain, routed)
         check_refusal(plain, routed)
