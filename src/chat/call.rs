@@ -124,14 +124,14 @@ impl Call {
             drop(sender.send(event));
         })?;
         let mut state = self.lock();
-        if let Some(cause) = state.ended.clone() {
-            drop(state);
-            return Err(cause);
-        }
         state.tally.sequences += 1;
         state.tally.prompt_tokens += prompt_tokens;
         state.sequences.push(Sequence { name: None, ticket: Some(ticket) });
         let index = state.sequences.len() - 1;
+        // A call that has been ended meanwhile fails in the same way as one that is ended later.
+        let cancelled = state.ended.is_some().then(|| state.sequences[index].ticket.take());
+        drop(state);
+        drop(cancelled);
         Ok(Events { receiver, ended: false, call: Arc::clone(self), index })
     }
 
