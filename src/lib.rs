@@ -26,6 +26,8 @@ mod engine;
 
 mod bench;
 
+mod verify;
+
 #[cfg(feature = "server")]
 mod chat;
 
@@ -51,6 +53,16 @@ pub mod internals {
     pub use crate::reference::{RandomKind, random_bits};
     #[cfg(feature = "server")]
     pub use crate::server::Server;
+    #[cfg(feature = "nixl")]
+    pub use crate::transfer::{Nixl, Parcel, Transport};
+
+    pub mod checks {
+        pub use crate::verify::kernels::*;
+    }
+
+    pub mod verify {
+        pub use crate::verify::{Feature, Line, Outcome, Settings, verify};
+    }
 
     pub mod ops {
         pub use crate::ops::*;

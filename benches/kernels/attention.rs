@@ -4,8 +4,8 @@ use half::bf16;
 use lockstream::internals::ops::*;
 use lockstream::internals::*;
 
-use crate::common::operands::{EPS, Operands, Span};
 use crate::timing::{BATCHES, Bench, PREFILL_ROWS, Work, calls_of};
+use lockstream::internals::checks::{EPS, Operands, Span};
 
 const HEADS: usize = 64;
 const PICKS: usize = 512;

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use lockstream::internals::ops::{Experts, routed_experts};
 use lockstream::internals::*;
 
-use crate::common::operands::Operands;
 use crate::timing::{BATCHES, Bench, PREFILL_ROWS, Work, capture};
+use lockstream::internals::checks::Operands;
 
 const EXPERTS: usize = 256;
 const CHOSEN: usize = 6;

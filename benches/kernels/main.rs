@@ -6,8 +6,6 @@
 //! ```
 
 mod attention;
-#[path = "../../tests/common/mod.rs"]
-mod common;
 mod dense;
 mod experts;
 mod indexer;

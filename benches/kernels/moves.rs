@@ -53,8 +53,11 @@ fn host_load(bench: &mut Bench) {
     bench.measure("host_load/t32K", |_| {
         let engine = engine.get_or_insert_with(|| {
             let moments = Arc::clone(&moments);
-            let probe = Probe::new(move |_, _, area, units| {
-                if matches!(area, Area::Pages | Area::Slots) {
+            let probe = Probe::new(move |point, _, area, units| {
+                if matches!(
+                    (point, area),
+                    (Point::Fill, Area::Pages) | (Point::Filled, Area::Slots)
+                ) {
                     moments.lock().unwrap().push((Instant::now(), units.len()));
                 }
             });

@@ -10,7 +10,7 @@ use half::bf16;
 use lockstream::internals::ops::Recording;
 use lockstream::internals::*;
 
-use crate::common::operands::Operands;
+use lockstream::internals::checks::Operands;
 
 const PEERS: &str = include_str!("../peers/h200.tsv");
 

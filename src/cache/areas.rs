@@ -46,7 +46,7 @@ impl Copies {
     }
 }
 
-/// A moment at which work beside the steps touches some units.
+/// A moment in the life of some units.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Point {
     /// A load, write-back, pre-emption or hand-over is about to write them.
@@ -54,6 +54,10 @@ pub enum Point {
     Filled,
     /// A hand-over is about to read them.
     Lend,
+    /// Their last holder has let go, and nothing has been given them since.
+    Free,
+    /// A step is about to be submitted, and must leave these finished pages as they are.
+    Step,
 }
 
 /// Called at each [`Point`], on the thread that is at work there, so that a check of the engine can
@@ -66,6 +70,10 @@ type Observer = dyn Fn(Point, &Areas, Area, &[u32]) + Send + Sync;
 impl Probe {
     pub fn new(probe: impl Fn(Point, &Areas, Area, &[u32]) + Send + Sync + 'static) -> Self {
         Self(Arc::new(probe))
+    }
+
+    pub fn call(&self, point: Point, areas: &Areas, area: Area, units: &[u32]) {
+        self.0(point, areas, area, units);
     }
 }
 
@@ -133,9 +141,19 @@ impl Areas {
     }
 
     pub fn probe(&self, point: Point, area: Area, units: &[u32]) {
-        if let Some(Probe(probe)) = &self.probe {
-            probe(point, self, area, units);
-        }
+        self.probe.iter().for_each(|probe| probe.call(point, self, area, units));
+    }
+
+    pub fn has_probe(&self) -> bool {
+        self.probe.is_some()
+    }
+
+    /// Sets every bit of some units, which is a NaN in each of the cache's formats.
+    pub fn poison(&self, area: Area, units: &[u32]) -> Result<()> {
+        let rows = self.rows(area);
+        let ones = vec![0xff; rows.cols()];
+        let row = |&unit: &u32| rows.view(unit as usize..unit as usize + 1);
+        units.iter().try_for_each(|unit| self.device.write(row(unit).buffer_mut(), &ones))
     }
 
     /// Makes the copies from the areas of `source`, which may be another card's, and waits for them.

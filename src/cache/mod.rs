@@ -5,6 +5,7 @@ mod layout;
 mod pool;
 mod prefix;
 mod shelf;
+mod summer;
 mod tree;
 
 pub use areas::{Area, Areas, Copies, Point, Probe, Tiers};
@@ -13,4 +14,5 @@ pub use pool::{
     HostPage, HostSnapshot, Lease, Page, Pool, Slot, Snapshot, SwapPage, Unit, Usage, numbers,
 };
 pub use prefix::{Held, Hit, Load, PrefixCache, WriteBack};
+pub use summer::Summer;
 pub use tree::Prefix;

@@ -66,6 +66,8 @@ struct Ledger {
     holders: Vec<Holders>,
     /// Units are lent from the end.
     free: Vec<u32>,
+    /// How many of the first of those [`Pool::newly_free`] has given.
+    told: usize,
     used: usize,
 }
 
@@ -104,7 +106,8 @@ impl Ledger {
 impl<U> Pool<U> {
     pub fn new(size: usize) -> Self {
         let (holders, free) = (vec![Holders::default(); size], (0..size as u32).rev().collect());
-        Self { ledger: Arc::new(Mutex::new(Ledger { holders, free, used: 0 })), unit: PhantomData }
+        let ledger = Ledger { holders, free, told: 0, used: 0 };
+        Self { ledger: Arc::new(Mutex::new(ledger)), unit: PhantomData }
     }
 
     pub fn usage(&self) -> Usage {
@@ -117,11 +120,18 @@ impl<U> Pool<U> {
         self.usage().free
     }
 
+    /// The free units that the last call did not give, or that have been lent since.
+    pub fn newly_free(&mut self) -> Vec<u32> {
+        let Ledger { free, told, .. } = &mut *lock(&self.ledger);
+        free[std::mem::replace(told, free.len())..].to_vec()
+    }
+
     /// Lends `count` units, or none at all if fewer are free.
     pub fn lease(&mut self, count: usize) -> Option<Vec<Lease<U>>> {
         let mut ledger = lock(&self.ledger);
         let left = ledger.free.len().checked_sub(count)?;
         let numbers = ledger.free.split_off(left);
+        ledger.told = ledger.told.min(left);
         drop(ledger);
         Some(numbers.into_iter().rev().map(|number| Lease::new(&self.ledger, number)).collect())
     }
@@ -151,6 +161,10 @@ impl<U> Lease<U> {
 impl<U> Kept<U> {
     pub fn lease(&self) -> Lease<U> {
         Lease::new(&self.ledger, self.number)
+    }
+
+    pub fn number(&self) -> u32 {
+        self.number
     }
 
     pub fn is_used(&self) -> bool {
@@ -196,6 +210,16 @@ mod tests {
         let mut pool = Pool::<Page>::new(3);
         assert!(pool.lease(4).is_none());
         assert_eq!(numbers(&pool.lease(3).unwrap()), [0, 1, 2]);
+    }
+
+    #[test]
+    fn a_unit_is_newly_free_once_after_each_use() {
+        let mut pool = Pool::<Page>::new(3);
+        assert_eq!(pool.newly_free(), [2, 1, 0]);
+        let mut leases = pool.lease(2).unwrap();
+        assert!(pool.newly_free().is_empty());
+        leases.remove(0);
+        assert_eq!([pool.newly_free(), pool.newly_free()], [vec![0], vec![]]);
     }
 
     #[test]

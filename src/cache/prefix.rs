@@ -80,6 +80,16 @@ impl PrefixCache {
         self.pages.available()
     }
 
+    /// The device's pages that hold a prefix.
+    pub fn kept_pages(&self) -> impl Iterator<Item = u32> {
+        self.pages.numbers()
+    }
+
+    /// The device's pages and snapshots that have become free since the last call.
+    pub fn newly_free(&mut self) -> [Vec<u32>; 2] {
+        [self.pages.newly_free(), self.snapshots.newly_free()]
+    }
+
     pub fn take_pages(&mut self, count: usize) -> Option<Vec<Lease<Page>>> {
         let (pages, evicted) = self.pages.take(count)?;
         self.evicted_pages += evicted.len() as u64;

@@ -30,6 +30,14 @@ impl<U> Shelf<U> {
         evictable + free
     }
 
+    pub fn newly_free(&mut self) -> Vec<u32> {
+        self.pool.newly_free()
+    }
+
+    pub fn numbers(&self) -> impl Iterator<Item = u32> {
+        self.kept.values().map(|(kept, _)| kept.number())
+    }
+
     pub fn has(&self, node: NodeId) -> bool {
         self.kept.contains_key(&node)
     }

@@ -22,6 +22,9 @@ pub struct Serving {
     #[arg(long, default_value_t = Options::default().watchdog_timeout.as_secs_f64())]
     #[arg(value_parser = positive, value_name = "SECONDS")]
     watchdog_timeout: f64,
+    /// Checksum the cache's finished pages around every step, and stop if one changes. It is slow
+    #[arg(long)]
+    cache_canary: bool,
 
     /// Keep no prefixes of earlier prompts
     #[arg(long, help_heading = CACHE)]
@@ -102,6 +105,7 @@ impl Serving {
             snapshot_ratio: self.swa_full_tokens_ratio,
             host_tier: self.enable_hierarchical_cache.then_some(host_tier),
             disaggregation,
+            cache_canary: self.cache_canary,
             ..options
         }
     }

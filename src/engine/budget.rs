@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::fmt;
 
 use super::blueprint::Blueprint;
+use super::inspector::canary_bytes;
 use super::scheduler::SWAP_SLACK;
 use super::{HostTier, Limits, Mode, Options};
 use crate::cache::{CacheLayout, Tiers};
@@ -72,7 +73,9 @@ impl Budget {
             rehearsal.cache.slots.buffer().bytes() + rehearsal.cache.page_table.buffer().bytes();
         let layout = options.cache_layout(config);
         let (page, snapshot) = (layout.page_bytes(), layout.snapshot_bytes());
-        let fixed = dry.allocated() - page + rehearsal.scratch_bytes() + checksum_bytes(&layout);
+        let sums =
+            checksum_bytes(&layout) + usize::from(options.cache_canary) * canary_bytes(&layout);
+        let fixed = dry.allocated() - page + rehearsal.scratch_bytes() + sums;
         let (weights, scratch) = (weights.get(), fixed - weights.get() - slots);
 
         let share = (capacity.total as f64 * options.mem_fraction) as usize;

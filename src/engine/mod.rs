@@ -6,6 +6,7 @@ mod budget;
 mod clients;
 mod handle;
 mod handovers;
+mod inspector;
 #[cfg(test)]
 mod mock;
 mod options;
@@ -26,5 +27,6 @@ pub use options::{Backend, DeviceChoice, Disaggregation, HostTier, Mode, Options
 pub use request::{Event, Finish, Prefilled, Rendezvous, Request, Sampling, Token};
 pub use runner::Runner;
 pub use shape::{Edit, Shape, Shaped, Shaper};
+pub use start::{Launcher, pick_device};
 pub use stats::{Queue, Stats, Totals};
 pub use step::{Execute, Input, Limits, Run, STEPS_IN_FLIGHT, Step};

@@ -107,6 +107,8 @@ pub struct Options {
     /// How long work may be pending without any progress before the engine counts as dead.
     pub watchdog_timeout: Duration,
     pub disaggregation: Disaggregation,
+    /// Checksums the finished pages before and after every step.
+    pub cache_canary: bool,
     pub probe: Option<Probe>,
 }
 
@@ -132,6 +134,7 @@ impl Default for Options {
             host_tier: None,
             watchdog_timeout: Duration::from_secs(300),
             disaggregation: Disaggregation::default(),
+            cache_canary: false,
             probe: None,
         }
     }

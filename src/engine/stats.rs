@@ -45,6 +45,16 @@ pub struct Stats {
 }
 
 impl Stats {
+    /// Whether every queue is empty, and every unit of every pool is free or evictable.
+    pub fn is_at_rest(&self) -> bool {
+        let queues = [self.waiting, self.pairing, self.running, self.preempted, self.transferring];
+        let device = [self.pages, self.slots, self.snapshots];
+        let host = [self.host_pages, self.host_snapshots, self.swap_pages];
+        queues.iter().all(|queue| queue.requests == 0)
+            && device.iter().chain(&host).all(|pool| pool.used == 0)
+            && self.deferred_releases == 0
+    }
+
     /// These, as they stand once `time` has passed without any change.
     pub(super) fn aged(mut self, time: Duration) -> Self {
         let Self { waiting, pairing, running, preempted, transferring, .. } = &mut self;

@@ -9,9 +9,10 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::clients::Clients;
 use super::handovers::{End, Handovers, News};
+use super::inspector::Inspector;
 use super::scheduler::{Direction, Effect, Job, MoveId, RequestId, Scheduler};
 use super::shape::next_shape;
-use super::{Event, Execute, Limits, Shape, Shaper, Stats};
+use super::{Event, Execute, Limits, Shape, Shaper, Stats, Step};
 use crate::cache::{Areas, Copies, Point};
 use crate::error::{Error, Result};
 use crate::transfer::Room;
@@ -47,6 +48,7 @@ pub(super) struct Worker {
     executor: Box<dyn Execute + Send>,
     scheduler: Scheduler,
     handovers: Handovers,
+    pub inspector: Option<Inspector>,
     /// By [`Direction`]; none if there is no memory to copy.
     movers: Vec<MoveQueue>,
     /// `None` while a shaper is at work on one of `shaper_threads`.
@@ -77,6 +79,7 @@ impl Worker {
             executor,
             scheduler,
             handovers: Handovers::default(),
+            inspector: None,
             movers,
             shapers: BTreeMap::new(),
             shaper_threads: shaper_threads
@@ -117,7 +120,7 @@ impl Worker {
         let patience = SHAPE_PATIENCE.saturating_sub(self.last_step.elapsed());
         self.apply_effects();
         self.give_shapes(patience.is_zero())?;
-        while let Some(step) = self.scheduler.plan() {
+        while let Some(step) = self.plan()? {
             self.executor.submit(&step)?;
             self.last_step = Instant::now();
             self.give_shapes(false)?;
@@ -125,7 +128,9 @@ impl Worker {
         // An effect may end a request, whose memory another can then have.
         let changed = self.apply_effects();
         if self.scheduler.can_complete() {
-            self.scheduler.complete(self.executor.collect()?)?;
+            let draws = self.executor.collect()?;
+            self.inspector.iter_mut().try_for_each(Inspector::check)?;
+            self.scheduler.complete(draws)?;
             self.last_step = Instant::now();
             self.apply_effects();
             return Ok(Duration::ZERO);
@@ -141,6 +146,13 @@ impl Worker {
         } else {
             let stats = self.scheduler.stats(|_| Duration::ZERO);
             Err(Error::Engine(format!("requests are pending, and none can advance: {stats:?}")))
+        }
+    }
+
+    fn plan(&mut self) -> Result<Option<Step>> {
+        match &mut self.inspector {
+            Some(inspector) => inspector.plan(&mut self.scheduler),
+            None => Ok(self.scheduler.plan()),
         }
     }
 

@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use lockstream::internals::checks::distance;
 use lockstream::internals::*;
 use safetensors::SafeTensors;
 
-use super::session::{Session, distance, limits};
+use super::session::{Session, limits};
 
 /// The median error allowed with bf16 activations, FP8 vectors and FP8 index keys. One changed
 /// expert or pick moves a position by 0.2, so the maximum says nothing.

@@ -95,14 +95,3 @@ impl Session {
         logits
     }
 }
-
-/// `|got - want| / |want|`, and infinity if either holds a NaN.
-pub fn distance(got: &[f32], want: &[f32]) -> f64 {
-    assert_eq!(got.len(), want.len());
-    let squares =
-        |values: &mut dyn Iterator<Item = f32>| values.map(|x| f64::from(x).powi(2)).sum::<f64>();
-    let apart = squares(&mut got.iter().zip(want).map(|(a, b)| a - b));
-    let error =
-        if apart == 0.0 { 0.0 } else { (apart / squares(&mut want.iter().copied())).sqrt() };
-    if error.is_nan() { f64::INFINITY } else { error }
-}

@@ -1,12 +1,13 @@
 //! A hit from either tier gives the tokens of a cold run.
 
+use std::sync::mpsc;
 use std::thread::sleep;
 use std::time::Duration;
 
 use lockstream::internals::*;
 
 use super::gate::Gate;
-use super::rig::{CONTEXT, Rig, components, pool_of, request, with_host_tier};
+use super::rig::{CONTEXT, Rig, Spot, assert_names, components, pool_of, request, with_host_tier};
 
 /// Two prompts push each other to the host. While one comes back, each component in turn holds
 /// wrong bits for 50 ms.
@@ -85,4 +86,26 @@ pub fn f10_cold_device_hit_host_hit_and_used_slot_agree() {
     lengths().for_each(|length| assert_eq!(run(length), hit(length)));
     rig.assert_clean();
     assert_eq!(rig.total(|totals| totals.loaded_tokens), lengths().map(hit).sum::<usize>() as u64);
+}
+
+pub fn the_canary_names_a_stray_write_and_nothing_else() {
+    let options = with_host_tier(Options { cache_canary: true, ..pool_of(4) });
+    let rig = Rig::new(options);
+    let pending = [1, 2, 3, 1].map(|theme| rig.submit(request(theme, 510, 6)));
+    pending.iter().for_each(|own| _ = own.assert_same());
+    rig.assert_clean();
+
+    let is_keys = |own: &&(_, Component, _)| own.1.name == "index keys";
+    let (_, _, bytes) = components(false).iter().find(is_keys).unwrap().clone();
+    let (sender, damaged) = mpsc::channel();
+    rig.once_at(Point::Step, Area::Pages, move |spot| {
+        let last = Spot { units: &spot.units[spot.units.len() - 1..], ..spot };
+        last.invert(bytes.start..bytes.start + 1, 1);
+        sender.send(last.units[0]).unwrap();
+    });
+    let step = format!("during step {} ", rig.total(|totals| totals.steps) + 1);
+    let pending = rig.submit(request(4, 5, 3));
+    let place = format!("layer 1's index keys in the finished page {} ", damaged.recv().unwrap());
+    pending.decode.assert_fails(&[&place, &step]);
+    assert_names(rig.engines[0].health(), &["--cache-canary"]);
 }

@@ -12,6 +12,7 @@ pub mod memory;
 pub mod pairing;
 mod rig;
 pub mod shaping;
+pub mod verifying;
 
 use lockstream::internals::DeviceChoice;
 
@@ -33,6 +34,7 @@ macro_rules! engine_tests {
             caching::f9_a_prefix_can_be_branched_at_any_position,
             caching::f9_a_nan_fails_one_request_and_is_not_served_again,
             caching::f10_cold_device_hit_host_hit_and_used_slot_agree,
+            caching::the_canary_names_a_stray_write_and_nothing_else,
             memory::f6_aborted_victims_of_preemption_leave_nothing_on_the_host,
             memory::f7_eight_long_replies_finish_in_a_pool_for_three,
             memory::f15_nothing_is_allocated_beyond_the_budget_or_after_the_start,
@@ -55,6 +57,9 @@ macro_rules! engine_tests {
             pairing::decode_calls_only_the_peers_that_it_is_allowed,
             shaping::shaped_draws_obey_their_masks_and_ignore_the_batch_and_the_handover,
             shaping::a_prompts_scores_are_those_that_drawing_it_would_give,
+            verifying::verify_passes_a_sound_engine_and_soaks_it,
+            verifying::verify_narrows_a_wrong_row_size_to_the_features_that_it_needs,
+            verifying::verify_names_the_place_of_a_stray_write,
         }
     };
     (@each $attribute:tt $($module:ident::$name:ident,)*) => {

@@ -146,25 +146,25 @@ pub struct Spot<'a> {
 }
 
 impl Spot<'_> {
-    fn change(&self, unit: u32, bytes: Range<usize>, change: impl FnOnce(&mut [u8])) {
-        let row = self.areas.rows(self.area).view(unit as usize..unit as usize + 1);
-        let (mut buffer, mut values) = (row.buffer().slice(bytes.clone()), vec![0; bytes.len()]);
-        self.areas.device().read(&buffer, &mut values).unwrap();
-        change(&mut values);
-        self.areas.device().write(&mut buffer, &values).unwrap();
+    /// Changes a range of each unit.
+    pub fn change_each(&self, bytes: Range<usize>, change: impl Fn(&mut [u8])) {
+        for &unit in self.units {
+            let row = self.areas.rows(self.area).view(unit as usize..unit as usize + 1);
+            let (mut buffer, mut values) =
+                (row.buffer().slice(bytes.clone()), vec![0; bytes.len()]);
+            self.areas.device().read(&buffer, &mut values).unwrap();
+            change(&mut values);
+            self.areas.device().write(&mut buffer, &values).unwrap();
+        }
     }
 
-    /// All ones are a NaN in each of the cache's formats.
     pub fn poison(&self) {
-        let all = 0..self.areas.rows(self.area).cols();
-        self.units.iter().for_each(|&unit| self.change(unit, all.clone(), |all| all.fill(0xff)));
+        self.areas.poison(self.area, self.units).unwrap();
     }
 
     /// Inverts the bits of `mask` in each byte of a range of each unit. Twice restores them.
     pub fn invert(&self, bytes: Range<usize>, mask: u8) {
-        for &unit in self.units {
-            self.change(unit, bytes.clone(), |all| all.iter_mut().for_each(|byte| *byte ^= mask));
-        }
+        self.change_each(bytes, |all| all.iter_mut().for_each(|byte| *byte ^= mask));
     }
 }
 
@@ -179,8 +179,8 @@ pub fn components(fp8_index_keys: bool) -> Vec<(Area, Component, Range<usize>)> 
 
 type Trap = (Point, Area, Box<dyn FnOnce(Spot<'_>) + Send>);
 
-/// One engine, or a prefill and a decode engine on loopback. Whatever is about to be filled is
-/// poisoned first.
+/// One engine, or a prefill and a decode engine on loopback. Whatever is free or about to be filled
+/// is poisoned.
 pub struct Rig {
     pub engines: Vec<Engine>,
     pub checkpoint: Checkpoint,
@@ -204,7 +204,9 @@ impl Rig {
         options.disaggregation.bootstrap_port = 0;
         options.probe = Some(Probe::new(move |point, areas, area, units| {
             let spot = Spot { areas, area, units };
-            if point == Point::Fill && matches!(area, Area::Pages | Area::Slots) {
+            if point == Point::Free
+                || point == Point::Fill && matches!(area, Area::Pages | Area::Slots)
+            {
                 spot.poison();
             }
             let sprung = armed.lock().unwrap().take_if(|trap| (trap.0, trap.1) == (point, area));
@@ -288,18 +290,9 @@ impl Rig {
         self.stats().iter().map(|stats| count(stats.totals)).sum()
     }
 
-    /// Waits until every queue is empty, and every unit of every pool is free or evictable.
     #[track_caller]
     pub fn settle(&self) {
-        let is_at_rest = |own: &Stats| {
-            let queues = [own.waiting, own.pairing, own.running, own.preempted, own.transferring];
-            let device = [own.pages, own.slots, own.snapshots];
-            let host = [own.host_pages, own.host_snapshots, own.swap_pages];
-            queues.iter().all(|queue| queue.requests == 0)
-                && device.iter().chain(&host).all(|pool| pool.used == 0)
-                && own.deferred_releases == 0
-        };
-        wait_until(|| self.stats().iter().all(is_at_rest));
+        wait_until(|| self.stats().iter().all(Stats::is_at_rest));
     }
 
     /// Nothing is left over, and a new request is served.

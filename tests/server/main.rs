@@ -11,6 +11,8 @@ mod generate;
 mod hub;
 mod messages;
 mod metrics;
+#[cfg(feature = "nixl")]
+mod nixl;
 mod operations;
 mod pair;
 mod program;

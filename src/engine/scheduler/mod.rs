@@ -13,12 +13,12 @@ mod steps;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde_json::Value;
 
 use super::{Event, Finish, Limits, Request, Shape, Stats, Totals};
-use crate::cache::{Copies, Lease, Load, Page, Pool, PrefixCache, Slot, SwapPage, WriteBack};
+use crate::cache::{Area, Copies, Lease, Load, Page, Pool, PrefixCache, Slot, SwapPage, WriteBack};
 use crate::error::{Error, Result};
 use crate::format::{Family, PAGE_TOKENS};
 use crate::transfer::{Puller, Supply};
@@ -221,6 +221,19 @@ impl Scheduler {
 
     pub fn is_moving(&self) -> bool {
         !self.moves.is_empty()
+    }
+
+    /// The device's units that have become free since the last call.
+    pub fn newly_free(&mut self) -> [(Area, Vec<u32>); 3] {
+        let ([pages, snapshots], slots) = (self.cache.newly_free(), self.slots.newly_free());
+        [(Area::Pages, pages), (Area::Snapshots, snapshots), (Area::Slots, slots)]
+    }
+
+    /// The device's pages that are cached, or that steps up to the newest fill to their end.
+    pub fn finished_pages(&self) -> BTreeSet<u32> {
+        let settled = self.running.values().filter(|own| own.slot.is_some());
+        let held = settled.flat_map(|own| own.device_pages(own.planned / PAGE_TOKENS));
+        held.map(Lease::number).chain(self.cache.kept_pages()).collect()
     }
 
     /// `age` gives the time since a request was submitted.

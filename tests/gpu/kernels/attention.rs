@@ -1,18 +1,6 @@
-use half::bf16;
-use lockstream::internals::ops::*;
+use lockstream::internals::checks::attention::{Shape, attend};
 
 use super::*;
-use crate::common::operands::EPS;
-
-/// The kernel also rounds each key's odds, and the rotated part of the query, to bf16.
-const TOLERANCE: f64 = 2.0 * BF16;
-
-#[derive(Debug, Clone)]
-struct Shape {
-    family: Family,
-    heads: usize,
-    batch: (Vec<Span>, usize),
-}
 
 fn shapes(start: usize) -> impl Strategy<Value = Shape> {
     let heads = prop_oneof![one_of(&[2, 16, 64, 128]), 2..=128usize];
@@ -21,36 +9,6 @@ fn shapes(start: usize) -> impl Strategy<Value = Shape> {
         heads,
         batch,
     })
-}
-
-/// `picks` is their number, and the share of them that is -1. `place` may move the entries.
-fn attend(
-    on: &Operands,
-    shape: &Shape,
-    ratio: usize,
-    picks: Option<(usize, f32)>,
-    place: fn(&Operands, Pool) -> Pool,
-) -> Vec<Output> {
-    let (batch, format) = (on.batch(&shape.batch.0, shape.batch.1), RowFormat::KvFp8);
-    let (count, width) = (batch.host.len(), shape.heads * HEAD_DIM);
-    let (fresh, ring) = (on.fresh(&batch, format), on.rings(&batch, format, WINDOW));
-    let pages = (ratio > 0).then(|| place(on, on.entries(&batch, format, ratio)));
-    let picked = picks.map(|(picks, holes)| {
-        let punch = |entry| if on.uniform(0.0, 1.0) < holes { -1 } else { entry };
-        on.upload(picks, &on.picks(&batch, picks).into_iter().map(punch).collect::<Vec<_>>())
-    });
-    let entries = pages.as_ref().map(|pages| Entries {
-        paged: Paged { table: &batch.table, pages: &pages.rows },
-        picked: picked.as_ref(),
-    });
-    let (queries, rope, sinks) =
-        (on.values(count, width), on.rope(count), on.between(1, shape.heads, -2.0, 6.0));
-    let keys = Keys { fresh: &fresh.rows, ring: &ring.rows, entries, sinks: &sinks };
-    let mut out = on.poisoned::<bf16>(count, width);
-    on.run(shape.family, |rec| {
-        sparse_attention(rec, &batch.rows, &queries, keys, (&rope, EPS), &mut out)
-    });
-    vec![Output { width: HEAD_DIM, ..Output::of("out", on, &out, TOLERANCE) }]
 }
 
 #[test]

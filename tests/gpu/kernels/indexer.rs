@@ -1,4 +1,4 @@
-use half::bf16;
+use lockstream::internals::checks::indexer::*;
 use lockstream::internals::ops::*;
 
 use super::*;
@@ -15,36 +15,8 @@ fn head_counts() -> impl Strategy<Value = usize> {
 #[ignore = "needs a GPU"]
 fn queries_are_rotated_and_transformed_as_their_keys_are() {
     assert_matches_reference(6, (1..50usize, head_counts()), |on, &(rows, heads)| {
-        let (rope, mut queries) = (on.rope(rows), on.values::<bf16>(rows, heads * INDEX_DIM));
-        on.run(Family::Decode, |rec| index_query(rec, &rope, &mut queries));
-        vec![Output { width: INDEX_DIM, ..Output::of("queries", on, &queries, BF16) }]
+        queries(on, rows, heads)
     });
-}
-
-fn score(
-    on: &Operands,
-    (spans, padding): &(Vec<Span>, usize),
-    (heads, format, skip): (usize, RowFormat, usize),
-    place: fn(&Operands, Pool) -> Pool,
-) -> Vec<Output> {
-    let batch = on.batch(spans, *padding);
-    let (count, pages) = (batch.host.len(), place(on, on.entries(&batch, format, INDEX_RATIO)));
-    // Mostly positive weights, so that no score is the small difference of large terms.
-    let (heads, weights) =
-        (&on.values(count, heads * INDEX_DIM), &on.between(count, heads, -0.3, 1.0));
-    let keys = Paged { table: &batch.table, pages: &pages.rows };
-    let mut scores = on.poisoned(count, keys.capacity());
-    on.run(Family::Decode, |rec| {
-        indexer_scores(
-            rec,
-            &batch.rows,
-            IndexQueries { heads, weights, rope: &on.rope(count) },
-            keys,
-            skip,
-            &mut scores,
-        )
-    });
-    vec![Output::of("scores", on, &scores, FLOAT32)]
 }
 
 #[test]
@@ -67,54 +39,15 @@ fn keys_may_lie_beyond_four_gibibytes() {
     });
 }
 
-#[derive(Debug, Clone, Copy)]
-enum Scores {
-    Normal,
-    /// All within a few steps of one another, so that the boundary's bin holds the whole row.
-    Crowded,
-    Equal,
-    /// The winners all stand at the end.
-    Rising,
-    /// A few are so large that all the others share a bin.
-    HeavyTailed,
-    /// NaN, infinities, both zeros and subnormals.
-    Special,
-    MostlyNan,
-}
-
 #[test]
 #[ignore = "needs a GPU"]
 fn top_k_is_exact_for_any_scores() {
     use Scores::*;
-    let special =
-        [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0, -0.0, 1e-42, -1e-42, -1.0];
     for kind in [Normal, Crowded, Equal, Rising, HeavyTailed, Special, MostlyNan] {
         let batch = prop_oneof![batches(6000, 40), batches(60_000, 3), batches(1 << 20, 2)];
         let shapes = (families(), batch, one_of(&[1, 20, 512, 1024]));
-        assert_matches_reference(10, shapes, |on, &(family, (ref spans, padding), picks)| {
-            let batch = on.batch(spans, padding);
-            let (count, width) = (batch.host.len(), batch.table.cols() * PAGE_TOKENS / INDEX_RATIO);
-            let draw = |i: usize| match kind {
-                // What lies past the visible keys would win if it were read.
-                _ if i % width >= batch.host[i / width].seen() / INDEX_RATIO => f32::INFINITY,
-                Normal => on.normal(),
-                Crowded => f32::from_bits(0x3f80_0000 + on.below(40) as u32),
-                Equal => -2.5,
-                Rising => (i % width) as f32,
-                HeavyTailed => on.normal() / on.normal(),
-                Special => special[on.below(special.len())],
-                MostlyNan => {
-                    if on.below(500) == 0 {
-                        on.normal()
-                    } else {
-                        f32::NAN
-                    }
-                }
-            };
-            let scores = on.upload(width, &(0..count * width).map(draw).collect::<Vec<_>>());
-            let mut picked = on.zeros(count, picks);
-            on.run(family, |rec| indexer_topk(rec, &batch.rows, &scores, &mut picked));
-            vec![Output::exact("picked", on, &picked)]
+        assert_matches_reference(10, shapes, |on, &(family, ref batch, picks)| {
+            top_k(on, family, batch, picks, kind)
         });
     }
 }

@@ -1,26 +1,9 @@
 use half::bf16;
+use lockstream::internals::checks::FLOAT32;
+use lockstream::internals::checks::linear::*;
 use lockstream::internals::ops::*;
 
 use super::*;
-
-fn projection(
-    on: &Operands,
-    family: Family,
-    x: &Matrix<bf16>,
-    weights: &Weights,
-    wide: bool,
-) -> Vec<Output> {
-    let (rows, cols) = (x.rows(), weights.outputs());
-    if wide {
-        let mut out = on.poisoned::<f32>(rows, cols);
-        on.run(family, |rec| linear(rec, x, weights, &mut out));
-        vec![Output::of("out", on, &out, FLOAT32)]
-    } else {
-        let mut out = on.poisoned::<bf16>(rows, cols);
-        on.run(family, |rec| linear(rec, x, weights, &mut out));
-        vec![Output::of("out", on, &out, BF16)]
-    }
-}
 
 fn token_counts() -> impl Strategy<Value = usize> {
     prop_oneof![1..=9usize, 1..=300usize]
@@ -82,12 +65,7 @@ fn stacked_projections_each_get_their_own_rows() {
 #[ignore = "needs a GPU"]
 fn the_shared_expert_is_clamped() {
     let shapes = (families(), token_counts(), widths(4096), widths(3072));
-    assert_matches_reference(8, shapes, |on, &(family, tokens, inputs, outputs)| {
-        let weights = on.weights(WeightFormat::Fp8, [1, 2, outputs, inputs], 6.0);
-        let (x, mut out) = (on.values(tokens, inputs), on.poisoned::<bf16>(tokens, outputs));
-        on.run(family, |rec| swiglu(rec, &x, &weights, 10.0, &mut out));
-        vec![Output::of("out", on, &out, BF16)]
-    });
+    assert_matches_reference(8, shapes, |on, &shape| shared_expert(on, shape));
 }
 
 /// Against the unit vectors, a product is the weights themselves, with no sum to excuse an error.
@@ -129,9 +107,6 @@ fn every_code_and_scale_is_widened_exactly() {
 #[ignore = "needs a GPU"]
 fn a_row_is_normalised() {
     assert_matches_reference(5, (1..40usize, widths(7168)), |on, &(rows, width)| {
-        let (x, mut out) = (on.between(rows, width, -30.0, 50.0), on.poisoned::<bf16>(rows, width));
-        let norm = on.norm(width);
-        on.run(Family::Decode, |rec| rms_norm(rec, &x, &norm, &mut out));
-        vec![Output::of("out", on, &out, BF16)]
+        norm(on, rows, width)
     });
 }

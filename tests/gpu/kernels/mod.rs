@@ -11,74 +11,14 @@ mod linear;
 mod sample;
 mod tokens;
 
+use std::collections::BTreeSet;
 use std::fmt::Debug;
 
+use lockstream::internals::checks::{self, Operands, Output, Pool, Span, Spans};
 use lockstream::internals::*;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config as Cases, TestRunner};
-
-use crate::common::operands::{Operands, Pool, Span};
-use crate::common::session::distance;
-
-/// Float32 sums in another order, of which the tensor cores truncate each.
-const FLOAT32: f64 = 2e-5;
-/// bf16 keeps 8 significant bits, and a sum in another order can round a value the other way.
-const BF16: f64 = 1.0 / 256.0;
-/// An E4M3 step is an eighth of a value; a last bit that differs tips a few values of a row over.
-const E4M3: f64 = 1.0 / 32.0;
-
-/// An op's result, and how far each of its rows may be from the reference's.
-struct Output {
-    name: &'static str,
-    values: Vec<f32>,
-    width: usize,
-    tolerance: f64,
-}
-
-impl Output {
-    fn of<T: Activation>(
-        name: &'static str,
-        on: &Operands,
-        matrix: &Matrix<T>,
-        tolerance: f64,
-    ) -> Self {
-        let values =
-            matrix.download(&on.device).unwrap().iter().map(|value| value.widen()).collect();
-        Self { name, values, width: matrix.cols(), tolerance }
-    }
-
-    fn exact(name: &'static str, on: &Operands, matrix: &Matrix<i32>) -> Self {
-        let values =
-            matrix.download(&on.device).unwrap().iter().map(|&value| value as f32).collect();
-        Self { name, values, width: matrix.cols(), tolerance: 0.0 }
-    }
-
-    /// Integers that must be equal, in pieces that a float holds exactly.
-    fn bits(name: &'static str, values: impl Iterator<Item = u64>) -> Self {
-        let pieces = |value: u64| [0, 16, 32, 48].map(|shift| f32::from((value >> shift) as u16));
-        Self { name, values: values.flat_map(pieces).collect(), width: 1024, tolerance: 0.0 }
-    }
-
-    /// NaN must stand in the same places, which are those that neither side wrote.
-    fn compare(&self, reference: &Self) -> Result<(), TestCaseError> {
-        let rows = self.values.chunks(self.width).zip(reference.values.chunks(self.width));
-        for (row, (got, want)) in rows.enumerate() {
-            let written =
-                got.iter().zip(want).filter(|(got, want)| !(got.is_nan() && want.is_nan()));
-            let (got, want): (Vec<f32>, Vec<f32>) = written.unzip();
-            let (error, shown) = (distance(&got, &want), got.len().min(6));
-            prop_assert!(
-                error <= self.tolerance,
-                "row {row} of `{}` is off by {error:.2e}: {:?}.. for {:?}..",
-                self.name,
-                &got[..shown],
-                &want[..shown]
-            );
-        }
-        Ok(())
-    }
-}
 
 /// Runs `op` on the card and on the CPU, with the same operands, for each of `cases` drawn shapes.
 fn assert_matches_reference<S: Debug>(
@@ -94,7 +34,10 @@ fn assert_matches_reference<S: Debug>(
         TestRunner::new(config).run(&(shapes, any::<u64>().no_shrink()), |(shape, seed)| {
             let [got, want] =
                 devices.each_ref().map(|device| op(&Operands::new(device, seed), &shape));
-            got.iter().zip(&want).try_for_each(|(got, want)| got.compare(want))
+            got.iter()
+                .zip(&want)
+                .try_for_each(|(got, want)| got.compare(want).map(drop))
+                .map_err(TestCaseError::fail)
         });
     outcome.unwrap_or_else(|error| panic!("{error}"));
 }
@@ -113,7 +56,7 @@ fn widths(most: usize) -> impl Strategy<Value = usize> {
 }
 
 /// Up to five requests that start below `start` with up to `length` rows, and some padding rows.
-fn batches(start: usize, length: usize) -> impl Strategy<Value = (Vec<Span>, usize)> {
+fn batches(start: usize, length: usize) -> impl Strategy<Value = Spans> {
     let span = (prop_oneof![Just(0), 0..140usize, 0..start], prop_oneof![Just(1), 1..=length]);
     (vec(span.prop_map(|(start, length)| Span { start, length }), 1..=5), 0..3usize)
 }
@@ -129,4 +72,18 @@ fn far_apart(on: &Operands, pool: Pool) -> Pool {
             .unwrap();
     }
     Pool::over(memory, pool.rows.layout())
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn verifys_checks_pass_at_the_real_shapes_and_leave_out_no_kernel() {
+    let (device, flash) = (crate::gpu(), Checkpoint::open_dummy("configs/flash".as_ref()).unwrap());
+    let fails = |check: &checks::Check| Some((check.kernels, check.on(&device, 0, 3000).err()?));
+    let failures: Vec<_> = checks::checks(flash.config()).iter().filter_map(fails).collect();
+    let files = std::fs::read_dir("cuda").unwrap().map(|file| file.unwrap().file_name());
+    let mut unchecked: BTreeSet<_> =
+        files.filter_map(|name| Some(name.to_str()?.strip_suffix(".cu")?.to_owned())).collect();
+    device.kernels().unwrap().specs().iter().for_each(|spec| _ = unchecked.remove(spec.name));
+    assert_eq!(Vec::from_iter(unchecked), ["read_all"], "which only benchmarks use");
+    assert_eq!(failures, []);
 }

@@ -1,5 +1,4 @@
-use bytemuck::Zeroable;
-use half::bf16;
+use lockstream::internals::checks::tokens::*;
 use lockstream::internals::ops::*;
 
 use super::*;
@@ -7,26 +6,9 @@ use super::*;
 #[test]
 #[ignore = "needs a GPU"]
 fn a_step_begins_with_its_tokens_pages_and_embeddings() {
-    assert_matches_reference(
-        5,
-        (batches(900, 300), widths(7168)),
-        |on, &((ref spans, padding), width)| {
-            let mut batch = on.batch(spans, padding);
-            batch.host.iter_mut().for_each(|row| row.token = on.below(51) as i32 - 1);
-            let (count, rows) = (batch.host.len(), on.upload(1, &batch.host));
-            let (last_drawn, embedding) =
-                (on.upload(1, &on.distinct(spans.len(), 50)), on.values(50, width));
-            let (mut tokens, mut table) =
-                (on.zeros(count, 1), on.poisoned(spans.len(), batch.table.cols()));
-            let mut streams = on.poisoned::<bf16>(count, STREAMS * width);
-            on.run(Family::Prefill, |rec| {
-                begin_step(rec, &rows, &last_drawn, &mut tokens, &mut table)?;
-                embed(rec, &tokens, &embedding, &mut streams)
-            });
-            let streams = Output::of("streams", on, &streams, 0.0);
-            vec![Output::exact("tokens", on, &tokens), Output::exact("table", on, &table), streams]
-        },
-    );
+    assert_matches_reference(5, (batches(900, 300), widths(7168)), |on, (batch, width)| {
+        step_start(on, batch, *width)
+    });
 }
 
 #[test]
@@ -34,30 +16,17 @@ fn a_step_begins_with_its_tokens_pages_and_embeddings() {
 fn rotations_hold_up_to_the_longest_context() {
     let config = Checkpoint::open_dummy("configs/flash".as_ref()).unwrap().config().clone();
     let shapes = (batches(1 << 20, 50), any::<bool>(), one_of(&[0, 3, 127]));
-    assert_matches_reference(12, shapes, |on, &((ref spans, padding), compressed, back)| {
-        let batch = on.batch(spans, padding);
-        let mut table = on.poisoned(batch.host.len(), ROPE_DIM);
-        let frequencies = config.rope_frequencies(compressed);
-        on.run(Family::Decode, |rec| rope_table(rec, &batch.rows, frequencies, back, &mut table));
-        vec![Output::of("table", on, &table, 1e-6)]
+    assert_matches_reference(12, shapes, |on, &(ref batch, compressed, back)| {
+        rotations(on, batch, &config, (compressed, back))
     });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn each_draw_gets_its_row() {
-    assert_matches_reference(
-        3,
-        (1..300usize, 1..20usize, widths(7168)),
-        |on, &(rows, count, width)| {
-            let draws: Vec<_> =
-                (0..count).map(|_| Draw { row: on.below(rows) as i32, ..Draw::zeroed() }).collect();
-            let (draws, x, mut out) =
-                (on.upload(1, &draws), on.values(rows, width), on.poisoned::<bf16>(count, width));
-            on.run(Family::Prefill, |rec| gather_draws(rec, &draws, &x, &mut out));
-            vec![Output::of("out", on, &out, 0.0)]
-        },
-    );
+    assert_matches_reference(3, (1..300usize, 1..20usize, widths(7168)), |on, &shape| {
+        drawn_rows(on, shape)
+    });
 }
 
 #[test]

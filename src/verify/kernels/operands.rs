@@ -1,11 +1,15 @@
-//! Random operands, the same on every device for the same seed. Tests and benchmarks share them.
+//! Random operands, the same on every device for the same seed. Tests and benchmarks use them too.
 
 use std::cell::Cell;
 
 use bytemuck::Pod;
 use half::bf16;
-use lockstream::internals::ops::*;
-use lockstream::internals::*;
+
+use crate::device::{Device, Matrix};
+use crate::error::Result;
+use crate::format::*;
+use crate::ops::*;
+use crate::reference::{RandomKind, random_bits};
 
 pub const EPS: f32 = 1e-6;
 

@@ -1,0 +1,78 @@
+//! What a worker does around its steps when it is being checked: it tells the probe, and keeps the
+//! canary, which looks for writes that no kernel declared.
+
+use super::Step;
+use super::scheduler::Scheduler;
+use crate::cache::{Area, Areas, CacheLayout, Component, Point, Summer};
+use crate::error::{Error, Result};
+
+const PAGES_AT_ONCE: usize = 1024;
+
+pub(super) struct Inspector {
+    areas: Areas,
+    canary: Option<Canary>,
+}
+
+struct Canary {
+    summer: Summer,
+    steps: u64,
+    /// The finished pages that the step in flight must not change, and their sums before it.
+    pages: Vec<u32>,
+    sums: Vec<u64>,
+}
+
+pub(super) fn canary_bytes(layout: &CacheLayout) -> usize {
+    Summer::bytes(layout, Area::Pages, PAGES_AT_ONCE)
+}
+
+impl Inspector {
+    /// `None` if there is neither a probe nor a canary.
+    pub fn new(areas: &Areas, with_canary: bool) -> Result<Option<Self>> {
+        if !with_canary && !areas.has_probe() {
+            return Ok(None);
+        }
+        let areas = areas.fork()?;
+        let summer = with_canary.then(|| Summer::new(&areas, Area::Pages, PAGES_AT_ONCE));
+        let canary = (summer.transpose()?.flatten()).map(|summer| Canary {
+            summer,
+            steps: 0,
+            pages: Vec::new(),
+            sums: Vec::new(),
+        });
+        Ok(Some(Self { areas, canary }))
+    }
+
+    /// [`Scheduler::plan`]. Under a canary steps go one at a time, since only planning gives a page a
+    /// new owner.
+    pub fn plan(&mut self, scheduler: &mut Scheduler) -> Result<Option<Step>> {
+        if self.canary.is_some() && scheduler.steps_in_flight() > 0 {
+            return Ok(None);
+        }
+        for (area, units) in scheduler.newly_free().iter().filter(|(_, all)| !all.is_empty()) {
+            self.areas.probe(Point::Free, *area, units);
+        }
+        let Some(step) = scheduler.plan() else { return Ok(None) };
+        let mut finished = scheduler.finished_pages();
+        step.runs.iter().flat_map(|run| &run.pages).for_each(|page| _ = finished.remove(page));
+        let pages = Vec::from_iter(finished);
+        if let Some(canary) = &mut self.canary {
+            (canary.sums, canary.pages) = (canary.summer.sum(&pages)?, pages.clone());
+            canary.steps += 1;
+        }
+        self.areas.probe(Point::Step, Area::Pages, &pages);
+        Ok(Some(step))
+    }
+
+    /// Called when a step has ended, before any of its tokens is reported.
+    pub fn check(&mut self) -> Result<()> {
+        let Some(Canary { summer, steps, pages, sums }) = &mut self.canary else { return Ok(()) };
+        let now = summer.sum(pages)?;
+        summer.difference(sums, &now).map_or(Ok(()), |(index, Component { layer, name, .. })| {
+            Err(Error::Engine(format!(
+                "layer {layer}'s {name} in the finished page {} changed during step {steps} \
+                 (--cache-canary)",
+                pages[index]
+            )))
+        })
+    }
+}

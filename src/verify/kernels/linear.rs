@@ -1,0 +1,40 @@
+//! Projections and norms.
+
+use super::*;
+
+/// Into float32 if `wide`, and else into bf16.
+pub fn projection(
+    on: &Operands,
+    family: Family,
+    x: &Matrix<bf16>,
+    weights: &Weights,
+    wide: bool,
+) -> Vec<Output> {
+    let (rows, cols) = (x.rows(), weights.outputs());
+    if wide {
+        let mut out = on.poisoned::<f32>(rows, cols);
+        on.run(family, |rec| linear(rec, x, weights, &mut out));
+        vec![Output::of("out", on, &out, FLOAT32)]
+    } else {
+        let mut out = on.poisoned::<bf16>(rows, cols);
+        on.run(family, |rec| linear(rec, x, weights, &mut out));
+        vec![Output::of("out", on, &out, BF16)]
+    }
+}
+
+pub fn shared_expert(
+    on: &Operands,
+    (family, tokens, inputs, outputs): (Family, usize, usize, usize),
+) -> Vec<Output> {
+    let weights = on.weights(WeightFormat::Fp8, [1, 2, outputs, inputs], 6.0);
+    let (x, mut out) = (on.values(tokens, inputs), on.poisoned::<bf16>(tokens, outputs));
+    on.run(family, |rec| swiglu(rec, &x, &weights, 10.0, &mut out));
+    vec![Output::of("out", on, &out, BF16)]
+}
+
+pub fn norm(on: &Operands, rows: usize, width: usize) -> Vec<Output> {
+    let (x, mut out) = (on.between(rows, width, -30.0, 50.0), on.poisoned::<bf16>(rows, width));
+    let norm = on.norm(width);
+    on.run(Family::Decode, |rec| rms_norm(rec, &x, &norm, &mut out));
+    vec![Output::of("out", on, &out, BF16)]
+}

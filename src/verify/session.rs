@@ -1,0 +1,249 @@
+//! The order of the checks, and the search for the features that a fault needs.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Instant;
+
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+use super::conversations::{Script, Turn};
+use super::features::{Feature, Features};
+use super::trial::{Fault, replay, saboteur, totals};
+use super::{Line, Outcome, Settings, kernels};
+use crate::device::Device;
+use crate::engine::{DeviceChoice, Engine, Launcher, Options, Totals, pick_device};
+use crate::error::{Error, Result};
+use crate::format::PAGE_TOKENS;
+use crate::model::{Checkpoint, Config};
+
+/// Is told a check's name, how much of it is done, and of how much.
+type Progress<'a> = &'a (dyn Fn(&str, u64, u64) + Sync);
+
+struct Session<'a> {
+    launcher: Launcher<'a>,
+    options: Options,
+    script: Script,
+    seed: u64,
+    /// The plain run, with the index keys of `options`.
+    plain: Vec<Vec<Turn>>,
+    progress: Progress<'a>,
+    report: &'a mut dyn FnMut(Line),
+    since: Instant,
+}
+
+/// Runs every check, and gives each one's line to `report` as it ends.
+///
+/// # Errors
+///
+/// Only if the checks cannot begin: the model does not load or fit, or its plain run fails.
+pub fn verify(
+    checkpoint: &Checkpoint,
+    options: &Options,
+    settings: Settings,
+    progress: Progress<'_>,
+    report: &mut dyn FnMut(Line),
+) -> Result<()> {
+    let (device, config) = (pick_device(options)?, checkpoint.config());
+    let on_gpu = device.gpu().is_some();
+    let conversations = settings.conversations.unwrap_or(if on_gpu { 80 } else { 8 });
+    let script = Script::new(config, conversations, settings.turns, settings.seed);
+    let (needed, context) = (script.pages() * PAGE_TOKENS, options.context_length);
+    let context = context.unwrap_or(config.max_position_embeddings);
+    if needed > context {
+        return Err(Error::Options(format!(
+            "conversations of {} turns (--turns) need a context of {needed} tokens, and it has {context}",
+            script.turns
+        )));
+    }
+    let loading = |done, total| progress("loading weights", done, total);
+    let choice = if on_gpu { DeviceChoice::Cuda } else { DeviceChoice::Cpu };
+    let mut session = Session {
+        launcher: Launcher::new(checkpoint, &loading),
+        options: Options { device: choice, cache_canary: false, ..options.clone() },
+        script,
+        seed: settings.seed,
+        plain: Vec::new(),
+        progress,
+        report,
+        since: Instant::now(),
+    };
+
+    let mut sound = session.kernels(&device, config);
+    session.run_plainly()?;
+    let detail =
+        format!("{conversations} conversations of {} turns on {}", script.turns, device.name());
+    session.note("plain run", Outcome::Passed, detail, None);
+
+    let mut usable = Vec::new();
+    for feature in Feature::ALL {
+        if let Some(excuse) = feature.excuse(options, on_gpu) {
+            session.note(&feature.to_string(), Outcome::Skipped, excuse.into(), None);
+        } else {
+            sound &= session.check(&feature.to_string(), &Features::of([feature]));
+            usable.push(feature);
+        }
+    }
+    let all = Features::of(usable);
+    let together = session.check("all together", &all);
+    if sound && !together {
+        session.narrow(all.clone())?;
+    }
+    // The canary runs steps one at a time, which might hide a race from the check above.
+    session.options.cache_canary = true;
+    sound &= together & session.check("all, with the canary", &all);
+    session.options.cache_canary = false;
+    if sound && !settings.soak.is_zero() {
+        session.soak(&all, &device, settings)?;
+    }
+    Ok(())
+}
+
+impl Session<'_> {
+    fn note(&mut self, check: &str, outcome: Outcome, detail: String, fault: Option<&Fault>) {
+        let difference =
+            if let Some(Fault::Differs(own)) = fault { Some(own.clone()) } else { None };
+        let seconds = std::mem::replace(&mut self.since, Instant::now()).elapsed().as_secs_f64();
+        (self.report)(Line { check: check.into(), outcome, detail, seconds, difference });
+    }
+
+    fn note_fault(&mut self, check: &str, fault: &Fault) {
+        self.note(check, Outcome::Failed, fault.to_string(), Some(fault));
+    }
+
+    /// Says whether all passed.
+    fn kernels(&mut self, device: &Device, config: &Config) -> bool {
+        if device.gpu().is_none() {
+            let reason = "the CPU runs the references themselves";
+            self.note("kernels", Outcome::Skipped, reason.into(), None);
+            return true;
+        }
+        let (checks, mut sound) = (kernels::checks(config), true);
+        for (index, check) in checks.iter().enumerate() {
+            (self.progress)("kernels", index as u64, checks.len() as u64);
+            let (outcome, detail) =
+                match check.on(device, self.seed, self.script.pages() * PAGE_TOKENS) {
+                    Ok(error) => (Outcome::Passed, format!("within {error:.1e} of the reference")),
+                    Err(fault) => (Outcome::Failed, fault),
+                };
+            sound &= outcome == Outcome::Passed;
+            self.note(check.kernels, outcome, detail, None);
+        }
+        sound
+    }
+
+    fn start(&mut self, features: &Features) -> Result<Engine> {
+        let mut options =
+            features.options(&self.options, self.script.conversations, self.script.pages());
+        options.probe = Some(saboteur(self.seed, options.probe));
+        self.launcher.start(&options)
+    }
+
+    /// Counts a check's requests as they end.
+    fn counter<'a>(&self, check: &'a str) -> impl Fn() + Sync + use<'a, '_> {
+        let (done, total) = (AtomicUsize::new(0), self.script.requests() as u64);
+        let progress = self.progress;
+        progress(check, 0, total);
+        move || progress(check, done.fetch_add(1, Relaxed) as u64 + 1, total)
+    }
+
+    fn run_plainly(&mut self) -> Result<()> {
+        let options = Features::default().options(&self.options, 1, self.script.pages());
+        let engine = self.launcher.start(&Options { probe: None, ..options })?;
+        let done = self.counter("plain run");
+        let held =
+            (0..self.script.conversations).map(|index| self.script.hold(index, &engine, &done));
+        let plain = held.collect::<Result<_>>()?;
+        drop(done);
+        self.plain = plain;
+        Ok(())
+    }
+
+    fn attempt(&mut self, check: &str, features: &Features) -> Result<Totals, Fault> {
+        let engine = self.start(features).map_err(|error| Fault::Failed(error.to_string()))?;
+        replay(&engine, &self.plain, 0, &self.counter(check)).map(|()| totals(&engine))
+    }
+
+    /// Says whether nothing differed.
+    fn check(&mut self, check: &str, features: &Features) -> bool {
+        match self.attempt(check, features) {
+            Ok(totals) => {
+                let (outcome, detail) = summary(features, &totals, self.script.requests());
+                self.note(check, outcome, detail, None);
+                true
+            }
+            Err(fault) => {
+                self.note_fault(check, &fault);
+                false
+            }
+        }
+    }
+
+    /// Leaves out each feature that the fault can do without, and then changes the index keys.
+    fn narrow(&mut self, mut failing: Features) -> Result<()> {
+        let mut last = None;
+        for feature in failing.clone().iter().rev() {
+            let fewer = failing.without(feature);
+            if let Err(fault) = self.attempt(&format!("without {feature}"), &fewer) {
+                (failing, last) = (fewer, Some(fault));
+            }
+        }
+        let keys = |fp8| if fp8 { "FP8" } else { "bf16" };
+        let (own, mut detail) = (self.options.fp8_index_keys, failing.to_string());
+        if !self.options.float32 {
+            let plain = std::mem::take(&mut self.plain);
+            self.options.fp8_index_keys = !own;
+            self.run_plainly()?;
+            detail += &match self.attempt("with the other index keys", &failing) {
+                Ok(_) => format!(", with {} index keys and not with {}", keys(own), keys(!own)),
+                Err(_) => ", with either type of index keys".into(),
+            };
+            (self.plain, self.options.fp8_index_keys) = (plain, own);
+        }
+        self.note("smallest set that fails", Outcome::Failed, detail, last.as_ref());
+        Ok(())
+    }
+
+    /// Memory is taken after each round, so that the first has touched all that start-up reserved.
+    fn soak(&mut self, all: &Features, device: &Device, settings: Settings) -> Result<()> {
+        let (engine, began) = (self.start(all)?, Instant::now());
+        let (mut rounds, mut memory) = (0, Vec::new());
+        while began.elapsed() < settings.soak {
+            let tick =
+                || (self.progress)("soak", began.elapsed().as_secs(), settings.soak.as_secs());
+            if let Err(fault) = replay(&engine, &self.plain, rounds, &tick) {
+                self.note_fault(&format!("soak, round {rounds}"), &fault);
+                return Ok(());
+            }
+            rounds += 1;
+            memory.truncate(1);
+            memory.push(megabytes(device)?);
+        }
+        let (outcome, detail) = summary(all, &totals(&engine), rounds * self.script.requests());
+        let [first, last] = [&memory[0], &memory[memory.len() - 1]];
+        let detail =
+            format!("{detail}; {first} after the first of {rounds} rounds, {last} after the last");
+        self.note("soak", outcome, detail, None);
+        Ok(())
+    }
+}
+
+fn summary(features: &Features, totals: &Totals, requests: usize) -> (Outcome, String) {
+    let evidence: Vec<_> = features.iter().filter_map(|own| own.evidence(totals)).collect();
+    let counts: String = evidence.iter().map(|(count, what)| format!(", {count} {what}")).collect();
+    let idle = evidence.iter().any(|&(count, _)| count == 0);
+    (
+        if idle { Outcome::Idle } else { Outcome::Passed },
+        format!("{requests} replies the same{counts}"),
+    )
+}
+
+/// This process's resident memory, and what is in use on the card.
+fn megabytes(device: &Device) -> Result<String> {
+    let (mut system, own) = (System::new(), sysinfo::Pid::from_u32(std::process::id()));
+    let memory = ProcessRefreshKind::nothing().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, memory);
+    let host = system.process(own).map_or(0, |process| process.memory()) / 1_000_000;
+    let card = device.gpu().map(|_| device.capacity()).transpose()?;
+    let card =
+        card.map(|own| format!(" and {} MB of the card", (own.total - own.free) / 1_000_000));
+    Ok(format!("{host} MB of the host{}", card.unwrap_or_default()))
+}

@@ -1,0 +1,103 @@
+//! One engine under load: all conversations at once, with delays and with free memory poisoned.
+
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
+
+use super::Difference;
+use super::conversations::Turn;
+use crate::cache::{Area, Point, Probe};
+use crate::engine::{Engine, Request, Stats, Totals};
+use crate::reference::random_bits;
+
+/// The longest delay of a copy, a hand-over or a step.
+const DELAY_MICROS: u64 = 4000;
+/// How long the last write-backs and hand-overs may take to let go of their memory.
+const SETTLING: Duration = Duration::from_secs(30);
+
+/// What a trial found.
+#[derive(Debug, Clone)]
+pub(super) enum Fault {
+    Differs(Difference),
+    Failed(String),
+}
+
+/// Poisons what is free or about to be filled, and holds up a quarter of all that it sees, before it
+/// calls `next`.
+pub(super) fn saboteur(seed: u64, next: Option<Probe>) -> Probe {
+    let calls = AtomicU64::new(0);
+    Probe::new(move |point, areas, area, units| {
+        if point == Point::Free || point == Point::Fill && matches!(area, Area::Pages | Area::Slots)
+        {
+            areas.poison(area, units).expect("the device takes a write");
+        }
+        let bits = random_bits(seed, calls.fetch_add(1, Relaxed));
+        if bits.is_multiple_of(4) {
+            sleep(Duration::from_micros(bits / 4 % DELAY_MICROS));
+        }
+        next.iter().for_each(|next| next.call(point, areas, area, units));
+    })
+}
+
+/// Replays each conversation on a thread of its own, up to its first fault. Then every pool must
+/// balance. Rounds share no prefix.
+pub(super) fn replay(
+    engine: &Engine,
+    conversations: &[Vec<Turn>],
+    round: usize,
+    done: &(dyn Fn() + Sync),
+) -> Result<(), Fault> {
+    let converse = |index: usize| {
+        for (number, turn) in conversations[index].iter().enumerate() {
+            let request = Request { cache_salt: round.to_string(), ..turn.request.clone() };
+            let (reply, _) = engine.generate(request).map_err(|error| {
+                Fault::Failed(format!("conversation {index}, turn {number}: {error}"))
+            })?;
+            turn.difference(&reply, index, number)
+                .map_or(Ok(()), |own| Err(Fault::Differs(own)))?;
+            done();
+        }
+        Ok(())
+    };
+    thread::scope(|scope| {
+        let start = |index| scope.spawn(move || converse(index));
+        let threads: Vec<_> = (0..conversations.len()).map(start).collect();
+        threads.into_iter().try_for_each(|thread| thread.join().expect("a replay does not panic"))
+    })?;
+
+    let began = Instant::now();
+    while let Some(stats) = engine.stats().into_iter().find(|stats| !stats.is_at_rest()) {
+        if began.elapsed() > SETTLING {
+            return Err(Fault::Failed(format!("the pools do not balance: {stats:?}")));
+        }
+        sleep(Duration::from_millis(5));
+    }
+    Ok(())
+}
+
+/// The counts that show features at work, over both workers if there are two.
+pub(super) fn totals(engine: &Engine) -> Totals {
+    let stats = engine.stats();
+    let (prefill, decode): (&Stats, _) = (&stats[0], &stats[stats.len() - 1]);
+    let Totals { preemptions, handovers, .. } = decode.totals;
+    // Start-up's own request is handed over too.
+    Totals { preemptions, handovers: handovers.saturating_sub(1), ..prefill.totals }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Difference { conversation, turn, token, got, plain } = match self {
+            Self::Failed(cause) => return f.write_str(cause),
+            Self::Differs(difference) => difference,
+        };
+        write!(f, "conversation {conversation}, turn {turn}, token {token}: ")?;
+        if got == plain {
+            return f.write_str("its alternatives differ from the plain run's");
+        }
+        let [got, plain] = [got, plain].map(|own| {
+            own.map_or("nothing".into(), |(id, logprob)| format!("id {id} at {logprob:?}"))
+        });
+        write!(f, "{got}, where the plain run has {plain}")
+    }
+}
