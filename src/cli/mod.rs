@@ -10,6 +10,7 @@ mod serving;
 mod source;
 #[cfg(test)]
 mod tests;
+mod verify;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -34,6 +35,8 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Answer one chat message in the terminal
     Generate(generate::Args),
+    /// Check that a server gives right replies, and the same ones under load as alone
+    Verify(Box<verify::Args>),
     /// Time a model's steps on the GPU, against the card's read limit
     Bench(bench::Args),
 }
@@ -67,6 +70,7 @@ pub fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Serve(args) => serve::run(*args),
         Command::Generate(args) => generate::run(args),
+        Command::Verify(args) => verify::run(&args),
         Command::Bench(args) => bench::run(&args),
     };
     match outcome {

@@ -124,7 +124,7 @@ pub fn amount(text: &str) -> Result<f64, String> {
     number.ok_or(format!("it must be a number from 0 to {MAX_AMOUNT}"))
 }
 
-fn positive(text: &str) -> Result<f64, String> {
+pub fn positive(text: &str) -> Result<f64, String> {
     let number = amount(text).ok().filter(|&number| number > 0.0);
     number.ok_or(format!("it must be a number above 0, and at most {MAX_AMOUNT}"))
 }

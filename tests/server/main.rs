@@ -18,3 +18,4 @@ mod pair;
 mod program;
 mod replies;
 mod responses;
+mod verify_url;

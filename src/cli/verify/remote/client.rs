@@ -1,0 +1,136 @@
+//! The two routes of OpenAI's protocol that a trial needs, over HTTP or HTTPS.
+
+use std::error::Error;
+use std::time::Duration;
+use std::{fmt, io, iter};
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use ureq::{Agent, AgentBuilder, OrAnyStatus};
+
+const MODELS: &str = "models";
+const CHAT: &str = "chat/completions";
+/// The most characters of a server's text that a message quotes.
+const EXCERPT_CHARS: usize = 200;
+
+pub struct Client {
+    agent: Agent,
+    base: String,
+    authorization: Option<String>,
+}
+
+#[derive(Deserialize)]
+pub struct Model {
+    pub id: String,
+    pub max_model_len: Option<usize>,
+}
+
+/// Why a request has no body to read.
+#[derive(Debug)]
+pub enum Failure {
+    TimedOut,
+    Status { status: u16, message: String },
+    Connection(String),
+}
+
+impl Client {
+    /// `url` may end in `/v1`, as the base URL of OpenAI's clients does.
+    pub fn new(url: &str, key: Option<&str>, deadline: Duration) -> Result<Self, String> {
+        if !url.starts_with("http://") && !url.starts_with("https://") {
+            return Err(format!("--url `{url}` must begin with http:// or https://"));
+        }
+        let agent = AgentBuilder::new()
+            .timeout(deadline)
+            .timeout_connect(deadline)
+            // A redirect would turn a POST into a GET.
+            .redirects(0)
+            // A kept connection that the server has since closed would count as its failure.
+            .max_idle_connections(0)
+            .build();
+        let base = format!("{}/v1", url.trim_end_matches('/').trim_end_matches("/v1"));
+        Ok(Self { agent, base, authorization: key.map(|key| format!("Bearer {key}")) })
+    }
+
+    pub fn models(&self) -> Result<Vec<Model>, String> {
+        self.field(MODELS, None, "/data")
+    }
+
+    pub fn prompt_tokens(&self, body: &Value) -> Result<usize, String> {
+        self.field(CHAT, Some(body), "/usage/prompt_tokens")
+    }
+
+    pub fn chat(&self, body: &Value) -> Result<String, Failure> {
+        self.send(CHAT, Some(body))
+    }
+
+    /// One field of the reply to a request that must succeed.
+    fn field<T: DeserializeOwned>(
+        &self,
+        route: &str,
+        body: Option<&Value>,
+        pointer: &str,
+    ) -> Result<T, String> {
+        let url = format!("{}/{route}", self.base);
+        let text = self.send(route, body).map_err(|failure| format!("{url}: {failure}"))?;
+        let reply: Value = serde_json::from_str(&text).unwrap_or_default();
+        reply.pointer(pointer).and_then(|field| T::deserialize(field).ok()).ok_or_else(|| {
+            let name = pointer[1..].replace('/', ".");
+            format!("{url}: the reply has no valid `{name}`: {}", excerpt(&text))
+        })
+    }
+
+    fn send(&self, route: &str, body: Option<&Value>) -> Result<String, Failure> {
+        let method = if body.is_some() { "POST" } else { "GET" };
+        let mut request = self.agent.request(method, &format!("{}/{route}", self.base));
+        if let Some(authorization) = &self.authorization {
+            request = request.set("Authorization", authorization);
+        }
+        let response = match body {
+            Some(body) => request.send_json(body),
+            None => request.call(),
+        };
+        let response = response.or_any_status().map_err(|error| {
+            let cause = error.source().map(ToString::to_string);
+            let cause = cause.or(error.message().map(String::from)).unwrap_or_default();
+            Failure::of(&error, format!("{}: {cause}", error.kind()))
+        })?;
+        let status = response.status();
+        let text =
+            response.into_string().map_err(|error| Failure::of(&error, error.to_string()))?;
+        if status == 200 {
+            return Ok(text);
+        }
+        let reply: Value = serde_json::from_str(&text).unwrap_or_default();
+        let message = reply["error"]["message"].as_str().or(reply["message"].as_str());
+        Err(Failure::Status { status, message: excerpt(message.unwrap_or(&text)) })
+    }
+}
+
+impl Failure {
+    fn of(error: &(dyn Error + 'static), description: String) -> Self {
+        let timed_out = iter::successors(Some(error), |&error| error.source())
+            .filter_map(|cause| cause.downcast_ref::<io::Error>())
+            .any(|cause| {
+                matches!(cause.kind(), io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock)
+            });
+        if timed_out { Self::TimedOut } else { Self::Connection(description) }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::TimedOut => f.write_str("no whole reply came within --deadline"),
+            Self::Status { status, message } => write!(f, "status {status}: {message}"),
+            Self::Connection(cause) => f.write_str(cause),
+        }
+    }
+}
+
+/// The start of a server's text, on one line and with nothing that would steer a terminal.
+pub fn excerpt(text: &str) -> String {
+    let mut chars = text.chars().map(|c| if c.is_control() { ' ' } else { c });
+    let head: String = chars.by_ref().take(EXCERPT_CHARS).collect();
+    if chars.next().is_some() { head + "…" } else { head }
+}
