@@ -8,6 +8,9 @@ mod error;
 
 mod vitals;
 
+#[cfg(any(test, fuzzing))]
+mod choices;
+
 mod format;
 
 mod device;
@@ -67,4 +70,15 @@ pub mod internals {
     pub mod ops {
         pub use crate::ops::*;
     }
+}
+
+/// The harnesses of the targets in `fuzz/`. Each panics where a property fails.
+#[cfg(fuzzing)]
+pub mod harnesses {
+    #[cfg(feature = "server")]
+    pub use crate::chat::harness::check as check_chat;
+    pub use crate::choices::Choices;
+    pub use crate::engine::{check_config, check_history};
+    pub use crate::model::{check_index, check_shard};
+    pub use crate::transfer::harness::check as check_handover;
 }

@@ -8,6 +8,8 @@ mod decoding;
 mod fields;
 mod grammar;
 mod guide;
+#[cfg(any(test, fuzzing))]
+pub mod harness;
 mod markup;
 mod model;
 mod parser;
@@ -15,7 +17,7 @@ mod protocol;
 mod reply;
 mod routing;
 mod schema;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub mod script;
 mod shaping;
 #[cfg(test)]

@@ -1,4 +1,5 @@
 //! A model for tests, which gives every request the same scripted reply.
+#![cfg_attr(not(test), allow(dead_code, reason = "the fuzzer uses a part of it"))]
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};

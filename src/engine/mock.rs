@@ -3,6 +3,7 @@
 //!
 //! Pages and slots hold a request's tokens themselves, and each draw is a hash of them. A step runs
 //! only when it is collected, which is as late as a GPU may run it.
+#![cfg_attr(not(test), allow(dead_code, reason = "the fuzzer uses a part of it"))]
 
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};

@@ -6,8 +6,10 @@ mod budget;
 mod clients;
 mod handle;
 mod handovers;
+#[cfg(any(test, fuzzing))]
+mod harness;
 mod inspector;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 mod mock;
 mod options;
 mod request;
@@ -23,9 +25,13 @@ mod worker;
 pub use blueprint::Blueprint;
 pub use budget::Budget;
 pub use handle::{Engine, Ticket};
+#[cfg(fuzzing)]
+pub use harness::check_config;
 pub use options::{Backend, DeviceChoice, Disaggregation, HostTier, Mode, Options};
 pub use request::{Event, Finish, Prefilled, Rendezvous, Request, Sampling, Token};
 pub use runner::Runner;
+#[cfg(fuzzing)]
+pub use scheduler::tests::histories::check_history;
 pub use shape::{Edit, Shape, Shaped, Shaper};
 pub use start::{Launcher, pick_device};
 pub use stats::{Queue, Stats, Totals};

@@ -252,5 +252,7 @@ fn unreadable(path: &Path, cause: std::io::Error) -> Error {
     Error::Checkpoint(format!("cannot read {}: {cause}", path.display()))
 }
 
+#[cfg(any(test, fuzzing))]
+pub mod harness;
 #[cfg(test)]
 mod tests;

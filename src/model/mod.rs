@@ -7,5 +7,7 @@ mod loader;
 mod weights;
 
 pub use checkpoint::Checkpoint;
+#[cfg(fuzzing)]
+pub use checkpoint::harness::{check_index, check_shard};
 pub use config::{Config, Yarn};
 pub use weights::Model;

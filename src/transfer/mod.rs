@@ -5,6 +5,8 @@
 
 mod checksums;
 mod decode;
+#[cfg(any(test, fuzzing))]
+pub mod harness;
 #[cfg(feature = "nixl")]
 mod nixl;
 mod peers;

@@ -144,7 +144,7 @@ impl Prefill {
         self.side.endpoint.vitals.spawn("transfer", answer).map(drop)
     }
 
-    fn answer(&self, link: &mut Link) -> Result<()> {
+    pub(super) fn answer(&self, link: &mut Link) -> Result<()> {
         let challenge = RandomState::new().hash_one(Instant::now());
         link.send(&Greeting { version: VERSION, challenge }, &[])?;
         let Ask::Hello { proof: shown, room, identity, prompt } = ask(link)? else {

@@ -27,6 +27,11 @@ pub struct Link {
 }
 
 impl Link {
+    /// `stream` must give up after `timeout` by itself.
+    pub(super) fn over(stream: impl Read + Write + Send + 'static, timeout: Duration) -> Self {
+        Self { stream: Box::new(stream), timeout }
+    }
+
     pub(super) fn tcp(stream: TcpStream, timeout: Duration) -> Result<Self> {
         let set = || {
             stream.set_nodelay(true)?;
@@ -34,7 +39,7 @@ impl Link {
             stream.set_write_timeout(Some(timeout))
         };
         set().map_err(|cause| broken(&cause, timeout))?;
-        Ok(Self { stream: Box::new(stream), timeout })
+        Ok(Self::over(stream, timeout))
     }
 
     /// Both ends of a connection within this process.
@@ -42,7 +47,7 @@ impl Link {
         let end = |stream: UnixStream| -> io::Result<Self> {
             stream.set_read_timeout(Some(timeout))?;
             stream.set_write_timeout(Some(timeout))?;
-            Ok(Self { stream: Box::new(stream), timeout })
+            Ok(Self::over(stream, timeout))
         };
         let ends = UnixStream::pair().and_then(|(near, far)| Ok((end(near)?, end(far)?)));
         ends.map_err(|cause| broken(&cause, timeout))

@@ -10,8 +10,8 @@ mod note;
 mod preemption;
 mod sequence;
 mod steps;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, fuzzing))]
+pub(super) mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 

@@ -1,120 +1,91 @@
 //! Any order of arrivals, aborts, steps, copies, shapes and offers, on pools of any size.
 
-use proptest::collection::vec;
-use proptest::prelude::*;
-
 use super::world::World;
 use crate::cache::Tiers;
+use crate::choices::Choices;
 use crate::engine::mock::{LIMITS, NON_FINITE_SEED};
 use crate::engine::{Limits, Request, Sampling};
 use crate::format::PAGE_TOKENS;
 
-/// Each number picks one of whatever there is at the time.
-#[derive(Debug, Clone)]
-enum Action {
-    Add(Request, bool),
-    Cancel(usize),
-    BreakHandover(usize),
-    Flush,
-    Submit,
-    Shape(bool),
-    Collect,
-    Copy(usize),
-    Reshape(usize),
-    Exchange(usize),
-    /// So many steps, with all copies, shapes and offers held back.
-    Race(usize),
-    Turns(usize),
+/// Each request gets the tokens that it gets alone, and every pool ends at rest.
+pub fn check_history(choices: &mut Choices) {
+    let context = length(choices, 4 * PAGE_TOKENS) + 1;
+    let all: Vec<_> = (0..choices.within(1..=2)).map(|_| limits(choices, context)).collect();
+    let mut world = World::new(&all, []);
+    while !choices.is_spent() {
+        act(&mut world, choices, context);
+    }
+    world.finish();
 }
 
 /// A length from 1 to `most`: often tiny, and often just short of a page boundary or of `most`.
-fn length(most: usize) -> impl Strategy<Value = usize> + Clone {
-    let near = |edge: usize| edge.saturating_sub(6)..edge + 2;
-    prop_oneof![1..8usize, near(PAGE_TOKENS), near(2 * PAGE_TOKENS), near(most), 1..=most]
-        .prop_map(move |length| length.clamp(1, most))
+fn length(choices: &mut Choices, most: usize) -> usize {
+    let near = |edge: usize| edge.saturating_sub(6)..=edge + 1;
+    let ranges = [1..=7, near(PAGE_TOKENS), near(2 * PAGE_TOKENS), near(most), 1..=most];
+    let range = choices.pick(&ranges).clone();
+    choices.within(range).clamp(1, most)
 }
 
-prop_compose! {
-    fn any_limits(context: usize)(
-        slots in 1..7usize,
-        spare_pages in 0..6usize,
-        prefill_tokens in prop_oneof![20..70usize, 250..600usize],
-        prefill_draws in 1..5usize,
-        (snapshots, host_pages, host_snapshots, swap_pages) in (0..4usize, 0..9usize, 0..4usize, 0..9usize),
-    ) -> Limits {
-        let pages = context.div_ceil(PAGE_TOKENS) + spare_pages;
-        let tiers = Tiers { snapshots, host_pages, host_snapshots, swap_pages };
-        Limits { context, slots, pages, prefill_tokens, prefill_draws, tiers, ..LIMITS }
+fn limits(choices: &mut Choices, context: usize) -> Limits {
+    let chunks = if choices.one_in(2) { 20..=69 } else { 250..=599 };
+    Limits {
+        context,
+        slots: choices.within(1..=6),
+        pages: context.div_ceil(PAGE_TOKENS) + choices.below(6),
+        prefill_tokens: choices.within(chunks),
+        prefill_draws: choices.within(1..=4),
+        tiers: Tiers {
+            snapshots: choices.below(4),
+            host_pages: choices.below(9),
+            host_snapshots: choices.below(4),
+            swap_pages: choices.below(9),
+        },
+        ..LIMITS
     }
 }
 
-prop_compose! {
-    /// Its pages are of two kinds, so prompts often share their beginnings.
-    fn any_request(context: usize)(
-        prompt_tokens in length(context - 1),
-        kinds in vec(prop::bool::weighted(0.3), 5),
-        max_new_tokens in prop::option::weighted(0.9, prop_oneof![4 => 0..24usize, 1 => 250..300usize]),
-        stop_ids in vec(0..LIMITS.vocab as u32, 0..2),
-        scored in prop::option::weighted(0.1, 0..12usize),
-        seed in prop_oneof![9 => any::<u64>(), 1 => Just(NON_FINITE_SEED)],
-    ) -> Request {
-        Request {
-            prompt: (0..prompt_tokens).map(|at| kinds[at / PAGE_TOKENS].into()).collect(),
-            sampling: Sampling { seed, ..Sampling::GREEDY },
-            max_new_tokens: max_new_tokens.map(|most| most.min(context - prompt_tokens)),
-            stop_ids,
-            score_from: scored.map(|count| prompt_tokens.saturating_sub(count).max(1)),
-            ..Request::default()
-        }
+/// Its pages are of two kinds, so prompts often share their beginnings.
+fn request(choices: &mut Choices, context: usize) -> Request {
+    let prompt_tokens = length(choices, context - 1);
+    let kinds = [(); 5].map(|()| choices.one_in(3));
+    let replies = if choices.one_in(5) { 250..=299 } else { 0..=23 };
+    let max_new_tokens = (!choices.one_in(10)).then(|| choices.within(replies));
+    let seed = if choices.one_in(10) { NON_FINITE_SEED } else { choices.number(1) };
+    let scored = choices.one_in(10).then(|| choices.below(12));
+    Request {
+        prompt: (0..prompt_tokens).map(|at| kinds[at / PAGE_TOKENS].into()).collect(),
+        sampling: Sampling { seed, ..Sampling::GREEDY },
+        max_new_tokens: max_new_tokens.map(|most| most.min(context - prompt_tokens)),
+        stop_ids: (0..choices.below(2)).map(|_| choices.below(LIMITS.vocab) as u32).collect(),
+        score_from: scored.map(|count| prompt_tokens.saturating_sub(count).max(1)),
+        ..Request::default()
     }
 }
 
-fn any_history() -> impl Strategy<Value = (Vec<Limits>, Vec<(usize, Action)>)> {
-    length(4 * PAGE_TOKENS).prop_flat_map(|longest_prompt| {
-        let (context, pick) = (longest_prompt + 1, || 0..1000usize);
-        let request = (any_request(context), prop::bool::weighted(0.3));
-        let action = prop_oneof![
-            8 => request.prop_map(|(request, is_shaped)| Action::Add(request, is_shaped)),
-            2 => pick().prop_map(Action::Cancel),
-            1 => pick().prop_map(Action::BreakHandover),
-            1 => Just(Action::Flush),
-            20 => Just(Action::Submit),
-            10 => any::<bool>().prop_map(Action::Shape),
-            20 => Just(Action::Collect),
-            8 => pick().prop_map(Action::Copy),
-            8 => pick().prop_map(Action::Reshape),
-            20 => pick().prop_map(Action::Exchange),
-            4 => (1..30usize).prop_map(Action::Race),
-            4 => (1..30usize).prop_map(Action::Turns),
-        ];
-        (vec(any_limits(context), 1..=2), vec((0..2usize, action), 0..300))
-    })
-}
-
-fn act(world: &mut World, side: usize, action: Action) {
-    let recent = |pick: usize| world.outcomes.len().checked_sub(1 + pick % 8).map(|id| id as u64);
+fn act(world: &mut World, choices: &mut Choices, context: usize) {
+    // The pick chooses one of whatever there is at the time.
+    let (action, side, pick) = (choices.below(106), choices.below(2), choices.below(256));
+    let side = side % world.sides.len();
+    let recent = world.outcomes.len().checked_sub(1 + pick % 8).map(|id| id as u64);
     let handovers: Vec<_> = world.handovers.keys().copied().collect();
-    let handover = |pick: usize| handovers.get(pick % handovers.len().clamp(1, 6)).copied();
+    let handover = handovers.get(pick % handovers.len().clamp(1, 6)).copied();
     match action {
-        Action::Add(request, is_shaped) => _ = world.add(request, is_shaped),
-        Action::Cancel(pick) => recent(pick).into_iter().for_each(|id| world.cancel(side, id)),
-        Action::BreakHandover(pick) => {
-            handover(pick).into_iter().for_each(|id| world.break_handover(id))
-        }
-        Action::Flush => world.sides[side].scheduler.flush(),
-        Action::Submit => _ = world.submit(side),
-        Action::Shape(impatient) => _ = world.shape(side, impatient),
-        Action::Collect => _ = world.collect(side),
-        Action::Copy(pick) => _ = world.copy(side, pick),
-        Action::Reshape(pick) => _ = world.reshape(pick),
-        Action::Exchange(pick) => handover(pick).into_iter().for_each(|id| _ = world.exchange(id)),
-        Action::Race(steps) => {
-            (0..steps).for_each(|_| {
-                _ = world.submit(side) | world.shape(side, true) | world.collect(side)
-            });
-        }
-        Action::Turns(turns) => {
-            for _ in 0..turns {
+        0..8 => _ = world.add(request(choices, context), pick.is_multiple_of(3)),
+        8..10 => recent.into_iter().for_each(|id| world.cancel(side, id)),
+        10 => handover.into_iter().for_each(|id| world.break_handover(id)),
+        11 => world.sides[side].scheduler.flush(),
+        12..32 => _ = world.submit(side),
+        32..42 => _ = world.shape(side, pick.is_multiple_of(2)),
+        42..62 => _ = world.collect(side),
+        62..70 => _ = world.copy(side, pick),
+        70..78 => _ = world.reshape(pick),
+        78..98 => handover.into_iter().for_each(|id| _ = world.exchange(id)),
+        // Steps race ahead, with all copies, shapes and offers held back.
+        98..102 => (0..=pick % 29).for_each(|_| {
+            _ = world.submit(side) | world.shape(side, true) | world.collect(side);
+        }),
+        _ => {
+            for _ in 0..=pick % 29 {
                 world.turn();
                 handovers.iter().for_each(|&id| _ = world.exchange(id));
             }
@@ -122,13 +93,7 @@ fn act(world: &mut World, side: usize, action: Action) {
     }
 }
 
-proptest! {
-    #[test]
-    fn any_history_gives_each_request_the_tokens_it_gets_alone((limits, actions) in any_history()) {
-        let mut world = World::new(&limits, []);
-        for (side, action) in actions {
-            act(&mut world, side % limits.len(), action);
-        }
-        world.finish();
-    }
+#[test]
+fn any_history_gives_each_request_the_tokens_it_gets_alone() {
+    crate::choices::try_inputs(256, 1300, check_history);
 }

@@ -1,0 +1,7 @@
+//! Chat requests in all three protocols, their grammars, and the parsing of replies.
+
+#![no_main]
+
+use lockstream::harnesses::{Choices, check_chat};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| check_chat(&mut Choices::new(input)));

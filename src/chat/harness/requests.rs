@@ -1,0 +1,108 @@
+//! Damaged bodies, to their prompts and through their grammars.
+
+use std::sync::{Arc, LazyLock, Mutex};
+
+use deepseek_recipe::stream::FinishReason;
+use serde_json::{Value, json};
+
+use super::bodies::{options, rich_bodies};
+use crate::chat::parser::Parser;
+use crate::chat::protocol::chat_completions::convert;
+use crate::chat::script::{self, EOS_ID, Seen, Then};
+use crate::chat::vocabulary::Piece;
+use crate::chat::{Fields, Model, count_tokens, reply};
+use crate::choices::Choices;
+use crate::engine::Shape;
+use crate::error::{Error, Result};
+use crate::vitals::lock;
+
+const BEGINNING_ID: u32 = 0;
+
+type Scripted = LazyLock<(Model, Arc<Mutex<Seen>>)>;
+
+fn scripted() -> (Model, Arc<Mutex<Seen>>) {
+    script::model(Vec::new(), Then::Eos)
+}
+
+/// A body gets a 400, or makes the same prompt every time, in which a marker that it spells is text.
+pub fn check_body(choices: &mut Choices) {
+    static SCRIPTED: Scripted = LazyLock::new(scripted);
+    let ((model, seen), protocol) = (&*SCRIPTED, choices.below(3));
+    let (route, body) = rich_bodies()[protocol].clone();
+    let Some(mut fields) = accepted(damaged(body, choices)) else { return };
+    // The script would go on for the whole context.
+    fields.set("ignore_eos", false);
+    let prompt = || accepted(route(model, fields.clone())).map(|_| lock(seen).prompt.clone());
+    let Some(first) = prompt() else { return };
+    assert!(prompt().as_ref() == Some(&first), "one body made two prompts");
+    assert_eq!(first.iter().rposition(|&id| id == BEGINNING_ID), Some(0));
+    if protocol == 1 {
+        assert_eq!(count_tokens(model, fields).unwrap(), first.len());
+    }
+}
+
+/// A grammar always allows some token, and the parser takes whatever it allows.
+pub fn check_grammar(choices: &mut Choices) {
+    static SCRIPTED: Scripted = LazyLock::new(scripted);
+    let (model, [(_, body), ..]) = (&SCRIPTED.0, rich_bodies());
+    let chat = damaged(body, choices).and_then(|fields| convert(model, fields));
+    let Some(chat) = accepted(chat) else { return };
+    let guide = accepted(reply::guide(model, &chat, None)).flatten();
+    let Some(mut guide) = guide.filter(|guide| guide.matcher.is_some()) else { return };
+    (guide.reasoning, guide.binds) = (None, true);
+
+    let tools = chat.request.conversation.tools.iter().map(|tool| tool.name.clone());
+    let mut parser = Parser::new(Arc::new(tools.collect()), Vec::new(), false);
+    let (tokenizer, vocab) = (model.tokenizer_for("chat").unwrap(), model.engine.limits().vocab);
+    let mut output = Vec::new();
+    for _ in 0..256 {
+        // A mask may prove too costly, which fails the request.
+        let Some(allowed) = accepted(guide.mask(vocab)) else { return };
+        let shape = Shape { allowed, edits: Vec::new() };
+        let ids: Vec<_> = (0..vocab as u32).filter(|&id| shape.allows(id)).collect();
+        assert!(!ids.is_empty(), "nothing may follow {:?}", tokenizer.decode(&output, false));
+        let id = *choices.pick(&ids);
+        output.push(id);
+        let outcome = match id {
+            EOS_ID => parser.finish(false).map(|end| assert_ne!(end, FinishReason::Length)),
+            _ => parser.push(Piece::of(tokenizer, id), None),
+        };
+        // Where any key will do, a grammar cannot remember those that it has had.
+        if let Err(cause) = outcome {
+            return assert!(
+                cause.ends_with("twice"),
+                "{cause}: {:?}",
+                tokenizer.decode(&output, false)
+            );
+        }
+        assert_eq!(parser.faults, Default::default(), "{:?}", tokenizer.decode(&output, false));
+        if id == EOS_ID || accepted(guide.accept(id)).is_none() {
+            return;
+        }
+    }
+}
+
+fn damaged(mut body: Value, choices: &mut Choices) -> Result<Fields> {
+    static DONOR: LazyLock<Value> =
+        LazyLock::new(|| json!([options(), rich_bodies().map(|(_, body)| body)]));
+    let donors = DONOR.as_array().unwrap();
+    for _ in 0..choices.below(6) {
+        let donor = choices.pick(donors);
+        choices.damage_json(&mut body, donor);
+    }
+    let mut text = body.to_string().into_bytes();
+    if choices.one_in(16) {
+        choices.damage_bytes(&mut text);
+    }
+    Fields::parse(&text)
+}
+
+/// `None` for a refusal that blames the request. Nothing else may fail.
+fn accepted<T>(outcome: Result<T>) -> Option<T> {
+    match outcome {
+        Ok(value) => Some(value),
+        Err(Error::Request(cause)) if !cause.is_empty() => None,
+        Err(Error::ContextLength { .. }) => None,
+        Err(error) => panic!("{error:?}"),
+    }
+}

@@ -1,0 +1,21 @@
+//! Hand-overs against a peer that may say anything, for the fuzzer and for property tests.
+
+mod frames;
+mod rooms;
+mod tape;
+
+use crate::choices::Choices;
+
+pub fn check(choices: &mut Choices) {
+    if choices.one_in(8) { rooms::check(choices) } else { frames::check(choices) }
+}
+
+#[test]
+fn a_hand_over_gives_the_bytes_that_were_lent_or_fails_and_holds_nothing() {
+    crate::choices::try_inputs(1500, 96, frames::check);
+}
+
+#[test]
+fn a_request_leaves_its_room_once_and_a_failure_keeps_its_first_cause() {
+    crate::choices::try_inputs(1000, 256, rooms::check);
+}
