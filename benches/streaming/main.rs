@@ -1,7 +1,9 @@
 //! The HTTP, tokenising and detokenising path by itself, on loopback.
 //!
-//! `cargo bench --bench streaming -- [TOKENIZER.JSON]`; the default is the demo's tokenizer.
+//! `cargo bench --bench streaming -- [TOKENIZER.JSON]`; the default is the demo's tokenizer. With
+//! `--limits` it measures what a chat's options cost instead.
 
+mod limits;
 mod reciter;
 mod sizes;
 mod streams;
@@ -26,6 +28,9 @@ fn tokenizer() -> Tokenizer {
 fn main() {
     if env::args().any(|arg| arg == sizes::SERVE) {
         return sizes::serve_parent();
+    }
+    if env::args().any(|arg| arg == "--limits") {
+        return limits::table();
     }
     streams::table();
     println!();

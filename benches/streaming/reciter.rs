@@ -31,8 +31,9 @@ impl Execute for Reciter {
         Ok(())
     }
 
+    /// It obeys no grammar, so a request with one can have only its first token.
     fn shape(&mut self, _: &[Shaped]) -> Result<()> {
-        unreachable!("no request here has a grammar or a penalty")
+        Ok(())
     }
 
     fn collect(&mut self) -> Result<Vec<Option<Token>>> {

@@ -7,6 +7,7 @@ use std::{env, fs};
 
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
+use ureq::OrAnyStatus;
 
 use crate::{CHAT, CONTEXT, TEXT, reciter, tokenizer};
 
@@ -26,20 +27,37 @@ fn peak_megabytes(pid: u32) -> f64 {
     peak.unwrap().trim().parse::<f64>().unwrap() * 1024.0 / 1e6
 }
 
-fn row(name: &str, path: &str, body: &Value) {
+pub struct Cost {
+    /// It may be an error.
+    pub reply: Value,
+    pub ms: u128,
+    pub megabytes: f64,
+}
+
+pub fn measure(warm_up: Option<&Value>, path: &str, body: &Value) -> Cost {
     let mut command = Command::new(env::current_exe().unwrap());
     command.args(env::args().skip(1)).arg(SERVE).stdin(Stdio::piped()).stdout(Stdio::piped());
     let mut server = command.spawn().unwrap();
     let address = BufReader::new(server.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    let post = || ureq::post(&format!("http://{address}{path}"));
+    if let Some(body) = warm_up {
+        post().send_string(&body.to_string()).unwrap();
+    }
     // This lowers the peak to what is resident now.
     fs::write(format!("/proc/{}/clear_refs", server.id()), "5").unwrap();
     let (body, before, began) = (body.to_string(), peak_megabytes(server.id()), Instant::now());
-    let reply = ureq::post(&format!("http://{address}{path}")).send_string(&body).unwrap();
-    let reply: Value = serde_json::from_reader(reply.into_reader()).unwrap();
-    let (ms, grown) = (began.elapsed().as_millis(), peak_megabytes(server.id()) - before);
-    let tokens = reply["usage"]["prompt_tokens"].as_u64().unwrap();
-    println!("{name:20} {tokens:8} {:7.2} {ms:7} {grown:9.0}", body.len() as f64 / 1e6);
+    let reply = post().send_string(&body).or_any_status().unwrap();
+    let reply = serde_json::from_reader(BufReader::new(reply.into_reader())).unwrap();
+    let (ms, megabytes) = (began.elapsed().as_millis(), peak_megabytes(server.id()) - before);
     assert!(server.wait().unwrap().success());
+    Cost { reply, ms, megabytes }
+}
+
+fn row(name: &str, path: &str, body: &Value) {
+    let Cost { reply, ms, megabytes } = measure(None, path, body);
+    let tokens = reply["usage"]["prompt_tokens"].as_u64().unwrap();
+    let size = body.to_string().len() as f64 / 1e6;
+    println!("{name:20} {tokens:8} {size:7.2} {ms:7} {megabytes:9.0}");
 }
 
 pub fn table() {

@@ -3,7 +3,6 @@
 usage: anthropic_client.py BINARY [SERVER FLAG...]
 """
 
-import sys
 from itertools import product
 from typing import Any
 
@@ -62,8 +61,7 @@ def wrong_key(client: anthropic.Anthropic) -> None:
 
 
 def main() -> None:
-    sys.argv += ["--api-key", KEY]
-    with server_from_arguments() as url:
+    with server_from_arguments("--api-key", KEY) as url:
 
         def client(**credential: Any) -> anthropic.Anthropic:  # noqa: ANN401
             no_proxy = anthropic.DefaultHttpxClient(trust_env=False)
