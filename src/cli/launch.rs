@@ -13,7 +13,7 @@ use crate::error::Result;
 pub struct Launch {
     /// A checkpoint's folder, or its name on the Hugging Face hub [default: the built-in demo]
     #[arg(long, visible_alias = "model", value_name = "PATH")]
-    model_path: Option<String>,
+    pub model_path: Option<String>,
     /// Where the weights come from; `dummy` makes random ones from config.json alone
     #[arg(long, default_value = "auto", value_name = "FORMAT")]
     load_format: LoadFormat,
@@ -31,7 +31,7 @@ pub struct Launch {
     index_k_dtype: IndexKeys,
     /// The most tokens in one request, prompt and reply together
     #[arg(long, value_name = "TOKENS")]
-    context_length: Option<usize>,
+    pub context_length: Option<usize>,
     /// The share of the device's memory for weights, scratch and caches together
     #[arg(long, default_value_t = Options::default().mem_fraction, value_name = "SHARE")]
     mem_fraction_static: f64,

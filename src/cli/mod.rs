@@ -35,7 +35,7 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Answer one chat message in the terminal
     Generate(generate::Args),
-    /// Check that a server gives right replies, and the same ones under load as alone
+    /// Check that replies are the same under load as alone, on this machine or at a server
     Verify(Box<verify::Args>),
     /// Time a model's steps on the GPU, against the card's read limit
     Bench(bench::Args),

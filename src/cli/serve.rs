@@ -19,6 +19,7 @@ use crate::server::{Server, Settings};
 
 // SGLang's parser takes abbreviations and lets a later flag override an earlier one.
 #[derive(clap::Args)]
+#[group(skip)]
 #[command(infer_long_args = true, args_override_self = true, allow_negative_numbers = true)]
 pub struct Args {
     /// The address to listen on
@@ -29,10 +30,10 @@ pub struct Args {
     port: u16,
     /// The secret that clients, and the other worker of a pair, must give
     #[arg(long, value_name = "KEY", value_parser = NonEmptyStringValueParser::new())]
-    api_key: Option<String>,
+    pub api_key: Option<String>,
     /// What clients call the model [default: the value of --model-path, or `demo`]
     #[arg(long, value_name = "NAME")]
-    served_model_name: Option<String>,
+    pub served_model_name: Option<String>,
     /// Defaults for chats, such as '{"thinking": true, "reasoning_effort": "low"}'
     #[arg(long, value_name = "JSON", value_parser = template_kwargs)]
     default_chat_template_kwargs: Option<TemplateKwargs>,
@@ -42,7 +43,7 @@ pub struct Args {
     #[command(flatten)]
     serving: Serving,
     #[command(flatten)]
-    launch: Launch,
+    pub launch: Launch,
     #[command(flatten)]
     _inherited: Inherited,
 }

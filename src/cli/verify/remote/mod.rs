@@ -17,6 +17,7 @@ use self::client::Client;
 use self::judge::{Reply, Verdict};
 use self::report::{Conversation, Report, Setup};
 use self::script::{MAX_TURNS, Script};
+use super::Args;
 use crate::cli::{Outcome, serving};
 
 const CONVERSATIONS: usize = 32;
@@ -33,43 +34,33 @@ const MAX_TIMEOUTS_ALONE: usize = 3;
 pub struct Flags {
     /// The address of an OpenAI-compatible server, such as http://127.0.0.1:30000
     #[arg(long)]
-    url: String,
+    pub url: Option<String>,
     /// How long a request may take before it counts as timed out
     #[arg(long, default_value_t = 300.0, value_parser = serving::positive, value_name = "SECONDS")]
+    #[arg(requires = "url")]
     deadline: f64,
     /// The most tokens in a reply, reasoning included
-    #[arg(long, default_value_t = 512, value_name = "TOKENS")]
+    #[arg(long, default_value_t = 512, value_name = "TOKENS", requires = "url")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     max_tokens: u32,
     /// Fields for every request, such as '{"reasoning_effort": "low"}'; null removes a field
-    #[arg(long, value_parser = object, value_name = "JSON")]
+    #[arg(long, value_parser = object, value_name = "JSON", requires = "url")]
     extra_body: Option<Map<String, Value>>,
-}
-
-/// The flags that mean something without `--url` too.
-pub struct Shared<'a> {
-    pub conversations: Option<usize>,
-    pub turns: Option<usize>,
-    pub seed: u64,
-    pub json: bool,
-    pub context_length: Option<usize>,
-    pub api_key: Option<&'a str>,
-    pub model: Option<&'a str>,
 }
 
 fn object(json: &str) -> serde_json::Result<Map<String, Value>> {
     serde_json::from_str(json)
 }
 
-pub fn run(flags: &Flags, shared: &Shared) -> Outcome {
-    let trial = Trial::new(flags, shared)?;
+pub fn run(url: &str, args: &Args) -> Outcome {
+    let trial = Trial::new(url, args)?;
     let filler = trial.room_for_filler()?;
     // Load comes first, so that a server that ignores salts still reads the prompts under load.
     let under_load = trial.under_load(filler)?;
     let conversations = trial.alone(filler, under_load);
 
     let report = Report::new(trial.setup, &conversations);
-    match shared.json {
+    match args.json {
         true => writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&report)?)?,
         false => write!(io::stdout(), "{report}")?,
     }
@@ -83,9 +74,10 @@ struct Trial {
 }
 
 impl Trial {
-    fn new(flags: &Flags, shared: &Shared) -> Result<Self, String> {
-        let turns = shared.turns.unwrap_or(TURNS);
-        let context_length = shared.context_length.unwrap_or(CONTEXT_LENGTH);
+    fn new(url: &str, args: &Args) -> Result<Self, String> {
+        let (flags, serve) = (&args.remote, &args.serve);
+        let turns = args.turns.unwrap_or(TURNS);
+        let context_length = serve.launch.context_length.unwrap_or(CONTEXT_LENGTH);
         for (flag, value, most) in [
             ("--turns", turns, MAX_TURNS),
             ("--context-length", context_length, MAX_CONTEXT_LENGTH),
@@ -94,14 +86,15 @@ impl Trial {
                 return Err(format!("{flag} is {value}, but with --url it can be at most {most}"));
             }
         }
-        let client =
-            Client::new(&flags.url, shared.api_key, Duration::from_secs_f64(flags.deadline))?;
-        let models = match (client.models(), shared.model) {
+        let deadline = Duration::from_secs_f64(flags.deadline);
+        let client = Client::new(url, serve.api_key.as_deref(), deadline)?;
+        let named = serve.served_model_name.as_deref().or(serve.launch.model_path.as_deref());
+        let models = match (client.models(), named) {
             // Not every gateway lists its models, and the first chat shows whether it works.
             (Err(_), Some(_)) => Vec::new(),
             (models, _) => models?,
         };
-        let model = shared.model.or(models.first().map(|model| model.id.as_str()));
+        let model = named.or(models.first().map(|model| model.id.as_str()));
         let model = model.ok_or("the server lists no model; name one with --served-model-name")?;
         let limit = models.iter().find(|listed| listed.id == model).and_then(|m| m.max_model_len);
         if let Some(limit) = limit.filter(|&limit| limit < context_length) {
@@ -110,13 +103,13 @@ impl Trial {
             ));
         }
         let setup = Setup {
-            url: flags.url.clone(),
+            url: url.into(),
             model: model.into(),
-            conversations: shared.conversations.unwrap_or(CONVERSATIONS),
+            conversations: args.conversations.unwrap_or(CONVERSATIONS),
             turns,
             context_length,
             max_tokens: flags.max_tokens as usize,
-            seed: shared.seed,
+            seed: args.seed,
         };
         Ok(Self { client, setup, extra_body: flags.extra_body.clone().unwrap_or_default() })
     }
