@@ -73,22 +73,22 @@ impl Config {
         let keys = Keys { object: &object, prefix: String::new() };
         check_architecture(&keys)?;
 
-        let vocab_size = keys.count("vocab_size", 1..=1 << 22)?;
+        let vocab_size = keys.count("vocab_size", 1..=1 << 20)?;
         let num_hidden_layers = keys.positive_count("num_hidden_layers")?;
         let heads = keys.count("num_attention_heads", 1..=128)?;
         let experts = keys.count("n_routed_experts", 1..=1024)?;
         Ok(Self {
             vocab_size,
-            hidden_size: keys.width("hidden_size")?,
+            hidden_size: keys.width("hidden_size", 32_768)?,
             num_hidden_layers,
             num_attention_heads: heads,
-            q_lora_rank: keys.width("q_lora_rank")?,
+            q_lora_rank: keys.width("q_lora_rank", 4096)?,
             o_groups: keys.read(
                 "o_groups",
                 &format!("a divisor of `num_attention_heads` ({heads})"),
                 |&groups| heads.is_multiple_of(groups),
             )?,
-            o_lora_rank: keys.width("o_lora_rank")?,
+            o_lora_rank: keys.width("o_lora_rank", 4096)?,
             index_n_heads: keys.count("index_n_heads", 1..=128)?,
             index_topk: keys.positive_count("index_topk")?,
             n_routed_experts: experts,
@@ -97,7 +97,7 @@ impl Config {
                 &format!("a whole number from 1 to 32, and at most `n_routed_experts` ({experts})"),
                 |chosen| (1..=experts.min(32)).contains(chosen),
             )?,
-            moe_intermediate_size: keys.width("moe_intermediate_size")?,
+            moe_intermediate_size: keys.width("moe_intermediate_size", 32_768)?,
             num_hash_layers: keys.read("num_hash_layers", "a whole number", |_| true)?,
             hc_sinkhorn_iters: keys.positive_count("hc_sinkhorn_iters")?,
             max_position_embeddings: keys.count("max_position_embeddings", 1..=1 << 24)?,
@@ -289,9 +289,9 @@ impl<'a> Keys<'a> {
     }
 
     /// A side of a matrix, which has to hold whole FP8 blocks.
-    fn width(&self, key: &str) -> Result<usize> {
-        self.read(key, "a positive multiple of 128", |&width: &usize| {
-            width > 0 && width.is_multiple_of(128)
+    fn width(&self, key: &str, most: usize) -> Result<usize> {
+        self.read(key, &format!("a multiple of 128 from 128 to {most}"), |width: &usize| {
+            (1..=most).contains(width) && width.is_multiple_of(128)
         })
     }
 
