@@ -31,14 +31,20 @@
 
 typedef unsigned short bf16;
 
-// One token of a step. The rows of one request are adjacent and in order: a run.
+/// One token of a step. The rows of one request are adjacent and in order: a run.
 struct Row {
+  /// The token's id.
   int token;
-  int position;  // Negative in a padding row, which touches no cache.
+  /// Its place in its request. Negative in a padding row, which touches no cache.
+  int position;
+  /// The request's window, tails and row of the page table.
   int slot;
-  int page;    // The page that holds `position`.
-  int before;  // Rows of the run before this one,
-  int after;   // and after it.
+  /// The page that holds `position`.
+  int page;
+  /// The rows of the run before this one.
+  int before;
+  /// The rows of the run after this one.
+  int after;
 };
 
 // How to draw one token.

@@ -10,6 +10,7 @@ pub enum Error {
     /// An operation was given operands that do not fit one another.
     #[error("{op}: {problem}")]
     #[non_exhaustive]
+    #[allow(missing_docs, reason = "the variant's text says what its fields are")]
     Shape { op: &'static str, problem: String },
     /// The model's configuration is malformed or describes a model that is not supported.
     #[error("config.json: {0}")]
@@ -32,6 +33,7 @@ pub enum Error {
          {prompt} for its prompt and {output} for its reply"
     )]
     #[non_exhaustive]
+    #[allow(missing_docs, reason = "the variant's text says what its fields are")]
     ContextLength { limit: usize, prompt: usize, output: usize },
     /// The queue is full; the same request may succeed later.
     #[error("{0}")]

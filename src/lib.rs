@@ -1,7 +1,46 @@
 //! DeepSeek-V4 kernels, and a server that gives the same tokens under any load.
 //!
-//! The supported interfaces are the `lockstream` command, its HTTP routes, and the
-//! `lockstream-graphs` crate.
+//! The [`kernels`] work without the server, which `default-features = false` leaves out. They are
+//! recorded and then run, and nobody writes a stream wait:
+//!
+//! 1. Choose a [`Device`]: a card, your own stream, or the CPU, which runs the references.
+//! 2. Put operands in a [`Matrix`], or lend [your own memory](Matrix::external) to one.
+//! 3. Call the operations on a [`Recording`].
+//! 4. [Run it once](Recording::run), or bind it to a [`Program`], which can be a CUDA graph.
+//!
+//! ```
+//! use lockstream::kernels::{Norm, rms_norm};
+//! use lockstream::{Device, Family, Matrix, Recording, bf16, graphs};
+//!
+//! let device = Device::cpu(); // Or `Device::card(0)?`, or `Device::on_stream(stream)?`.
+//! let norm = Norm::new(Matrix::upload(&device, "gains", 32, &[bf16::ONE; 32])?, 1e-6);
+//! let mut x = Matrix::zeros(&device, "x", 1, 32)?;
+//! let mut out = Matrix::zeros(&device, "out", 1, 32)?;
+//!
+//! let mut recording = Recording::<bf16>::new(&device, Family::Decode)?;
+//! rms_norm(&mut recording, &x, &norm, &mut out)?;
+//! let program = device.bind_alone(recording.finish(&graphs::Options::default())?, true)?;
+//!
+//! for value in [3.0, -5.0] {
+//!     x.overwrite(&device, &[bf16::from_f32(value); 32])?;
+//!     program.run()?;
+//!     assert_eq!(out.download(&device)?[0].to_f32(), value.signum());
+//! }
+//! # Ok::<(), lockstream::Error>(())
+//! ```
+//!
+//! Within a [`Family`], a row's result has the same bits in any batch. NVRTC compiles a kernel for
+//! its shapes when it is first bound, and the result is kept in the user's cache folder.
+
+// Only rustdoc sees the interface without `internals`.
+#![cfg_attr(doc, warn(missing_docs))]
+
+pub use device::{Device, Matrix, Program};
+pub use error::{Error, Result};
+pub use format::{Activation, Family};
+pub use ops::Recording;
+#[doc(no_inline)]
+pub use {cudarc, half::bf16, lockstream_graphs as graphs};
 
 // A module imports only from those above it.
 mod error;
@@ -18,6 +57,8 @@ mod device;
 mod reference;
 
 mod ops;
+
+pub mod kernels;
 
 mod cache;
 
@@ -38,10 +79,12 @@ mod chat;
 mod server;
 
 #[cfg(feature = "server")]
+#[doc(hidden)]
 pub mod cli;
 
 /// What this project's own tests and benchmarks reach for. It is not an interface: anything here
 /// may change in any release.
+#[cfg(not(doc))]
 #[doc(hidden)]
 pub mod internals {
     pub use crate::bench::*;

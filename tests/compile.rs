@@ -34,12 +34,8 @@ fn real_kernels(multiprocessors: usize) -> BTreeSet<KernelSpec> {
 fn record_what_only_benchmarks_use(device: &Device) -> Result<()> {
     let mut rec = Recording::<bf16>::new(device, Family::Decode)?;
     let stack = |shape| Weights::zeros(device, "experts", WeightFormat::Mxfp4, shape);
-    let experts = Experts {
-        up: stack([256, 2, 2048, 4096])?,
-        down: stack([256, 1, 4096, 2048])?,
-        limit: 10.0,
-    };
-    let routing = Routing { ids: rec.scratch("ids", 1, 6), shares: rec.scratch("shares", 1, 6) };
+    let experts = Experts::new(stack([256, 2, 2048, 4096])?, stack([256, 1, 4096, 2048])?, 10.0);
+    let routing = Routing::new(rec.scratch("ids", 1, 6), rec.scratch("shares", 1, 6));
     let (x, mut out, mut folds) =
         (rec.scratch("x", 1, 4096), rec.scratch("out", 1, 4096), rec.scratch("folds", 1, 1));
     routed_experts(&mut rec, &x, &routing, &experts, &mut out)?;

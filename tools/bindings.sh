@@ -19,12 +19,12 @@ generated=$(
         --raw-line "// Generated from $header by tools/bindings.sh. Do not edit." \
         --raw-line '' \
         --raw-line '#![allow(dead_code, non_camel_case_types, non_snake_case, non_upper_case_globals)]' \
-        --no-doc-comments \
         --no-layout-tests \
         --no-prepend-enum-name \
         --no-include-path-detection \
         --use-core \
         --with-derive-custom-struct "Row|Draw|Drawn|Shaping|Extent=bytemuck::Pod,bytemuck::Zeroable" \
+        --with-attribute-custom-struct 'Row=#[non_exhaustive]' \
         --formatter none \
         -- --target=x86_64-unknown-linux-gnu |
         rustfmt --edition 2024 --config-path rustfmt.toml

@@ -35,15 +35,10 @@ fn attend(on: &Operands, rec: &mut Recording<bf16>, heads: usize, spans: &[Span]
     let (batch, format) = (on.batch(spans, 0), RowFormat::KvFp8);
     let (count, picked) = (batch.host.len(), on.upload(PICKS, &on.picks(&batch, PICKS)));
     let pages = on.entries(&batch, format, INDEX_RATIO);
-    let keys = Keys {
-        fresh: &on.fresh(&batch, format).rows,
-        ring: &on.rings(&batch, format, WINDOW).rows,
-        entries: Some(Entries {
-            paged: Paged { table: &batch.table, pages: &pages.rows },
-            picked: Some(&picked),
-        }),
-        sinks: &on.values(1, heads),
-    };
+    let (fresh, ring) = (on.fresh(&batch, format), on.rings(&batch, format, WINDOW));
+    let sinks = on.values(1, heads);
+    let keys = Keys::new(&fresh.rows, &ring.rows, &sinks)
+        .with_entries(Paged::new(&batch.table, &pages.rows), Some(&picked));
     let (queries, mut out) =
         (on.values(count, heads * HEAD_DIM), on.zeros(count, heads * HEAD_DIM));
     sparse_attention(rec, &batch.rows, &queries, keys, (&on.rope(count), EPS), &mut out)

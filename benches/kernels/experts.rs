@@ -36,7 +36,7 @@ pub fn run(bench: &mut Bench) {
                     Family::Decode => Work::Bytes(
                         (experts.up.bytes() + experts.down.bytes()) / EXPERTS * *touched / CALLS,
                     ),
-                    Family::Prefill => Work::Flops(tokens * CHOSEN * 3 * HIDDEN * INNER * 2),
+                    _ => Work::Flops(tokens * CHOSEN * 3 * HIDDEN * INNER * 2),
                 };
                 (card.watch.time(1, || graph.run()).unwrap() / CALLS as u32, work)
             });

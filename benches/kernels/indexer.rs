@@ -68,11 +68,9 @@ fn select(
     rows: &Matrix<Row>,
 ) -> Result<()> {
     let (count, pages) = (rows.rows(), on.entries(batch, format, INDEX_RATIO));
-    let queries = IndexQueries {
-        heads: &on.values(count, HEADS * INDEX_DIM),
-        weights: &on.values(count, HEADS),
-        rope: &on.rope(count),
-    };
-    let keys = Paged { table: &batch.table, pages: &pages.rows };
+    let (heads, weights) = (on.values(count, HEADS * INDEX_DIM), on.values(count, HEADS));
+    let rope = on.rope(count);
+    let queries = IndexQueries::new(&heads, &weights, &rope);
+    let keys = Paged::new(&batch.table, &pages.rows);
     indexer_select(rec, rows, queries, keys, &mut on.zeros(count, PICKS))
 }

@@ -36,7 +36,7 @@ pub struct Card {
 impl Card {
     fn open() -> Self {
         let device =
-            Device::cuda().unwrap_or_else(|reason| panic!("benchmarks need a GPU: {reason}"));
+            Device::card(0).unwrap_or_else(|reason| panic!("benchmarks need a GPU: {reason}"));
         Self { on: Operands::new(&device, 0), watch: Stopwatch::new(&device).unwrap() }
     }
 }

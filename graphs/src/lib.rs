@@ -42,6 +42,7 @@ mod cuda;
 mod error;
 mod host;
 mod node;
+mod picture;
 mod plan;
 mod record;
 mod schedule;

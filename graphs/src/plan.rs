@@ -68,6 +68,7 @@ pub struct Plan {
     pub(crate) nodes: Vec<Node>,
     pub(crate) instructions: Vec<Instruction>,
     pub(crate) placement: Placement,
+    is_checked: bool,
 }
 
 impl Plan {
@@ -78,7 +79,7 @@ impl Plan {
         let schedule = Schedule::new(&nodes, options.streams);
         let instructions = schedule.instructions(&nodes, options.dependent_launch);
         let placement = Placement::new(&nodes, scratch, &schedule)?;
-        let plan = Self { nodes, instructions, placement };
+        let plan = Self { nodes, instructions, placement, is_checked: true };
         plan.check()?;
         Ok(plan)
     }
@@ -112,9 +113,23 @@ impl Plan {
         self.instructions.iter().filter(records).count()
     }
 
-    /// Checks the list before addresses are known: the arena and each allocation lie apart.
     pub(crate) fn check(&self) -> Result<()> {
-        check(&self.nodes, &self.instructions, |node, access| {
+        self.check_list(&self.instructions)
+    }
+
+    /// Asks the checker about another list for the same nodes, such as this plan's without one of
+    /// its waits. The plan does not change.
+    ///
+    /// # Errors
+    ///
+    /// The first fault, such as an [`Error::Race`] with both of its accesses.
+    ///
+    /// # Panics
+    ///
+    /// If the list launches a node that the plan does not have.
+    pub fn check_list(&self, list: &[Instruction]) -> Result<()> {
+        // Addresses are not known yet, so the arena and each allocation lie apart.
+        check(&self.nodes, list, |node, access| {
             let buffer = &self.nodes[node].accesses[access].buffer;
             match self.arena_offset(buffer) {
                 Some(offset) => Location { space: 0, address: offset as u64 },
@@ -125,6 +140,18 @@ impl Plan {
         })
     }
 
+    /// Deletes an instruction and keeps the checker away, so that a test can show what it prevents.
+    ///
+    /// # Safety
+    ///
+    /// Kernels may then race, which must not make any of them reach outside its buffers.
+    #[doc(hidden)]
+    #[allow(unsafe_code, reason = "the one way past the checker")]
+    pub unsafe fn delete_unchecked(&mut self, position: usize) {
+        self.instructions.remove(position);
+        self.is_checked = false;
+    }
+
     /// The address of each access of each node, once the checker has accepted the list on them.
     /// `address_of` refuses buffers in the wrong kind of memory.
     pub(crate) fn bind(
@@ -133,10 +160,12 @@ impl Plan {
         address_of: impl Fn(&Buffer) -> Result<u64>,
     ) -> Result<Vec<Vec<u64>>> {
         let addresses = self.addresses(arena, address_of)?;
-        check(&self.nodes, &self.instructions, |node, access| Location {
-            space: 0,
-            address: addresses[node][access],
-        })?;
+        if self.is_checked {
+            check(&self.nodes, &self.instructions, |node, access| Location {
+                space: 0,
+                address: addresses[node][access],
+            })?;
+        }
         Ok(addresses)
     }
 

@@ -40,7 +40,7 @@ pub fn run(args: &Args) -> Outcome {
                 .into(),
         );
     }
-    let device = Device::cuda()?;
+    let device = Device::card(options.base_gpu_id)?;
     let (checkpoint, watch) = (args.launch.source()?.checkpoint, Stopwatch::new(&device)?);
     // Refuses what a server would refuse, before the weights are loaded.
     Budget::new(&device, device.capacity()?, &checkpoint, &options)?;

@@ -7,6 +7,7 @@ use super::source::Source;
 use crate::chat::{Generation, Model};
 use crate::engine::{DeviceChoice, Engine, Options};
 use crate::error::Result;
+use crate::model::Checkpoint;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Model")]
@@ -88,7 +89,15 @@ enum IndexKeys {
 impl Launch {
     /// Finds the model's files, and fetches them if they are on the hub.
     pub fn source(&self) -> Result<Source> {
-        let dummy = self.load_format == LoadFormat::Dummy;
+        self.find(self.load_format == LoadFormat::Dummy)
+    }
+
+    /// The model without its weights.
+    pub fn configuration(&self) -> Result<Checkpoint> {
+        Ok(self.find(true)?.checkpoint)
+    }
+
+    fn find(&self, dummy: bool) -> Result<Source> {
         match &self.model_path {
             Some(path) => Source::find(path, dummy),
             None => Source::demo(dummy),
@@ -98,6 +107,10 @@ impl Launch {
     /// Fetches, loads and warms up the model. That takes minutes for a real one.
     pub fn start(&self, options: &Options) -> Result<Model> {
         let Source { checkpoint, tokenizer } = self.source()?;
+        if tokenizer.is_none() {
+            let name = self.model_name();
+            tracing::warn!("`{name}` has no tokenizer.json, so only token ids can be served");
+        }
         let template = "loading weights [{wide_bar}] {bytes}/{total_bytes} {bytes_per_sec} ({eta})";
         let style = ProgressStyle::with_template(template).expect("the template is valid");
         let bar = ProgressBar::no_length().with_style(style);

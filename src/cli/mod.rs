@@ -5,6 +5,7 @@ mod generate;
 mod hub;
 mod inherited;
 mod launch;
+mod plan;
 mod serve;
 mod serving;
 mod source;
@@ -39,6 +40,8 @@ enum Command {
     Verify(Box<verify::Args>),
     /// Time a model's steps on the GPU, against the card's read limit
     Bench(bench::Args),
+    /// Show a model's memory budget or its streams, from config.json alone and with no GPU
+    Plan(Box<plan::Args>),
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -72,6 +75,7 @@ pub fn main() -> ExitCode {
         Command::Generate(args) => generate::run(args),
         Command::Verify(args) => verify::run(&args),
         Command::Bench(args) => bench::run(&args),
+        Command::Plan(args) => plan::run(&args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -45,10 +45,7 @@ impl Source {
         let path = folder.join("tokenizer.json");
         let tokenizer = match fs::read(&path) {
             Ok(json) => Some(Tokenizer::from_json(&json)?),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                tracing::warn!("there is no {}, so only token ids can be served", path.display());
-                None
-            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
             Err(error) => return Err(Error::Checkpoint(format!("{}: {error}", path.display()))),
         };
         Ok(Self { checkpoint, tokenizer })

@@ -51,6 +51,11 @@ impl Gpu {
         let context = CudaContext::new(ordinal)?;
         // SAFETY: no cudarc slice is ever made here; plans order all accesses themselves.
         unsafe { context.disable_event_tracking() };
+        Self::on_stream(context.new_stream()?, streams)
+    }
+
+    pub(super) fn on_stream(stream: Arc<CudaStream>, streams: usize) -> Result<Arc<Self>> {
+        let (context, cards) = (stream.context(), CudaContext::device_count()? as usize);
         let name = context.name()?;
         let architecture = match context.compute_capability()? {
             (9, 0) => "sm_90a".into(),
@@ -65,7 +70,6 @@ impl Gpu {
         let count = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
         let multiprocessors = context.attribute(count)? as usize;
         let nvrtc = Nvrtc::open()?;
-        let stream = context.new_stream()?;
         let streams = Streams::new(stream.clone(), streams)?;
         Ok(Arc::new(Self { stream, streams, nvrtc, name, architecture, multiprocessors, cards }))
     }
@@ -123,6 +127,26 @@ impl Gpu {
     /// An event that completes with the work queued so far.
     pub(super) fn fence(&self) -> Result<CudaEvent> {
         Ok(self.stream.record_event(None)?)
+    }
+
+    /// Orders what `queue` queues as if it were on `foreign`.
+    ///
+    /// # Safety
+    ///
+    /// `foreign` must be a live stream of this context.
+    pub(super) unsafe fn within(
+        &self,
+        foreign: sys::CUstream,
+        queue: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let before = self.stream.context().new_event(None)?;
+        // SAFETY: the event is live, and the caller vouches for the stream.
+        unsafe { result::event::record(before.cu_event(), foreign) }?;
+        self.stream.wait(&before)?;
+        queue()?;
+        let (after, flags) = (self.fence()?, sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT);
+        // SAFETY: likewise. The driver keeps an event for as long as a stream waits for it.
+        Ok(unsafe { result::stream::wait_event(foreign, after.cu_event(), flags) }?)
     }
 
     /// Makes the card current on this thread, and gives the stream.

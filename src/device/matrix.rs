@@ -1,13 +1,15 @@
 //! A buffer with a type and a shape.
 
+use std::any::Any;
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut, zeroed_vec};
 use lockstream_graphs::Buffer;
 
 use super::Device;
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// A dense row-major matrix in a device's memory, or in a plan's scratch.
 #[derive(Debug)]
@@ -24,11 +26,44 @@ impl<T: Pod> Matrix<T> {
         Self { buffer, rows, cols, values: PhantomData }
     }
 
+    /// Allocates a matrix of zeros. `name` appears in errors and pictures.
     pub fn zeros(device: &Device, name: &str, rows: usize, cols: usize) -> Result<Self> {
-        Ok(Self::over(device.allocate(name, rows * cols * size_of::<T>())?, rows, cols))
+        Ok(Self::over(device.allocate(name, Self::bytes(name, rows, cols)?)?, rows, cols))
+    }
+
+    /// A matrix in the caller's own device memory, which `owner` keeps alive.
+    ///
+    /// # Errors
+    ///
+    /// If `address` is not a multiple of 16, since kernels load 16 bytes at once.
+    ///
+    /// # Safety
+    ///
+    /// The matrix's bytes at `address` must be valid, while `owner` lives, in the context of every
+    /// device that uses it. Other work on them must be ordered against that device's, for example
+    /// by running on [its stream](Device::on_stream).
+    #[allow(unsafe_code, reason = "the one way in for a caller's own memory")]
+    pub unsafe fn external(
+        name: &str,
+        address: u64,
+        [rows, cols]: [usize; 2],
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Result<Self> {
+        if !address.is_multiple_of(16) {
+            return Err(misfit(format!("`{name}` is at {address:#x}, not at a multiple of 16")));
+        }
+        let bytes = Self::bytes(name, rows, cols)?;
+        // SAFETY: the caller vouches for the same.
+        Ok(Self::over(unsafe { Buffer::external(name, address, bytes, owner) }, rows, cols))
+    }
+
+    fn bytes(name: &str, rows: usize, cols: usize) -> Result<usize> {
+        let bytes = rows.checked_mul(cols).and_then(|count| count.checked_mul(size_of::<T>()));
+        bytes.ok_or_else(|| misfit(format!("`{name}` cannot have {rows} x {cols} values")))
     }
 
     /// Zeros in host memory that `device` copies from and to by itself.
+    #[doc(hidden)]
     pub fn on_host(device: &Device, name: &str, rows: usize, cols: usize) -> Result<Self> {
         let bytes = rows * cols * size_of::<T>();
         let buffer = match device.gpu() {
@@ -40,9 +75,22 @@ impl<T: Pod> Matrix<T> {
 
     /// A matrix of `cols` columns that holds `values`.
     pub fn upload(device: &Device, name: &str, cols: usize, values: &[T]) -> Result<Self> {
-        let mut matrix = Self::zeros(device, name, values.len() / cols, cols)?;
-        device.write(&mut matrix.buffer, cast_slice(values))?;
+        let rows = values.len().checked_div(cols).unwrap_or(0);
+        let mut matrix = Self::zeros(device, name, rows, cols)?;
+        matrix.overwrite(device, values)?;
         Ok(matrix)
+    }
+
+    /// Replaces all the values, once all queued work is done.
+    pub fn overwrite(&mut self, device: &Device, values: &[T]) -> Result<()> {
+        let Self { buffer, rows, cols, .. } = self;
+        if values.len() != *rows * *cols {
+            let count = values.len();
+            return Err(misfit(format!(
+                "{count} values do not fill {rows} x {cols} in {buffer:?}"
+            )));
+        }
+        device.write(buffer, cast_slice(values))
     }
 
     /// The values, once all queued work is done.
@@ -52,21 +100,28 @@ impl<T: Pod> Matrix<T> {
         Ok(values)
     }
 
+    /// The number of rows.
     pub fn rows(&self) -> usize {
         self.rows
     }
 
+    /// The number of values in a row.
     pub fn cols(&self) -> usize {
         self.cols
     }
 
     /// Some of the rows, in the same memory.
+    ///
+    /// # Panics
+    ///
+    /// If the matrix does not have them.
     pub fn view(&self, rows: Range<usize>) -> Self {
         let pitch = self.cols * size_of::<T>();
         Self::over(self.buffer.slice(rows.start * pitch..rows.end * pitch), rows.len(), self.cols)
     }
 
     /// All the rows, in the same memory.
+    #[doc(hidden)]
     pub fn share(&self) -> Self {
         self.view(0..self.rows)
     }
@@ -103,15 +158,22 @@ impl<T: Pod> Matrix<T> {
     }
 
     /// All the values as one column, in the same memory.
+    #[doc(hidden)]
     pub fn column(&self) -> Self {
         Self::over(self.buffer.slice(0..self.buffer.bytes()), self.rows * self.cols, 1)
     }
 
+    #[doc(hidden)]
     pub fn buffer(&self) -> &Buffer {
         &self.buffer
     }
 
+    #[doc(hidden)]
     pub fn buffer_mut(&mut self) -> &mut Buffer {
         &mut self.buffer
     }
+}
+
+fn misfit(problem: String) -> Error {
+    Error::Shape { op: "matrix", problem }
 }

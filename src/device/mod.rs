@@ -4,19 +4,22 @@ mod gpu;
 mod kernels;
 mod matrix;
 mod nvrtc;
+mod program;
 mod sources;
 mod staging;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use lockstream_graphs::{Buffer, CudaProgram, HostProgram, Options, Plan};
+use cudarc::driver::CudaStream;
+use lockstream_graphs::{Buffer, Options, Plan};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 pub use gpu::Gpu;
 pub use kernels::{KernelSpec, Kernels, MAX_SHARED_BYTES};
 pub use matrix::Matrix;
 pub use nvrtc::{Compiled, Nvrtc};
+pub use program::Program;
 pub use staging::Staging;
 
 use crate::error::{Error, Result};
@@ -56,34 +59,90 @@ impl Capacity {
 }
 
 impl Device {
-    fn new(backend: Backend, kernels: Option<Kernels>) -> Self {
-        Self(Arc::new(Shared { backend, kernels, allocated: Arc::default() }))
-    }
-
+    /// The CPU, which runs each operation's reference in plain Rust.
     pub fn cpu() -> Self {
         Self::new(Backend::Cpu, None)
     }
 
-    /// The first GPU, or the reason why it cannot be used.
-    pub fn cuda() -> Result<Self> {
-        Self::card(0)
-    }
-
-    /// The GPU of this number, with streams of its own.
+    /// The GPU of this number, in its primary context and with streams of its own.
+    ///
+    /// # Errors
+    ///
+    /// If the driver, the card or NVRTC is missing or too old. The message says what to install.
     pub fn card(ordinal: usize) -> Result<Self> {
-        Self::open(ordinal, Options::default().streams, Arc::default())
+        Ok(Self::on_gpu(Gpu::open(ordinal, Options::default().streams)?, Arc::default()))
     }
 
-    fn open(ordinal: usize, streams: usize, allocated: Arc<AtomicUsize>) -> Result<Self> {
-        let gpu = Gpu::open(ordinal, streams)?;
+    /// The GPU of the caller's `stream`. All work starts and ends on that stream, in order with the
+    /// caller's own. CUDA cannot capture the default stream, so graphs need another.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Self::card`].
+    pub fn on_stream(stream: Arc<CudaStream>) -> Result<Self> {
+        Ok(Self::on_gpu(Gpu::on_stream(stream, Options::default().streams)?, Arc::default()))
+    }
+
+    /// The card's name, or `the CPU`.
+    pub fn name(&self) -> &str {
+        let nameless = if self.kernels().is_some() { "the card" } else { "the CPU" };
+        self.gpu().map_or(nameless, |gpu| gpu.name())
+    }
+
+    /// Zeroed memory, such as an arena. `name` appears in errors and pictures.
+    pub fn allocate(&self, name: &str, bytes: usize) -> Result<Buffer> {
+        self.0.allocated.fetch_add(bytes, Ordering::Relaxed);
+        match &self.0.backend {
+            Backend::Cpu => Ok(Buffer::host(name, bytes)?),
+            Backend::Gpu(gpu) => gpu.allocate(name, bytes),
+            Backend::Dry => Ok(Buffer::unbacked(name, bytes)),
+        }
+    }
+
+    /// Waits for all queued work.
+    pub fn synchronize(&self) -> Result<()> {
+        self.gpu().map_or(Ok(()), |gpu| gpu.synchronize())
+    }
+
+    /// Readies a plan to run with its scratch in `arena`, compiling whatever kernels are new.
+    /// On a GPU it is captured into a graph if `capture` is set.
+    ///
+    /// Programs of one device run one after another, so they may share an arena of the largest
+    /// [`Plan::scratch_bytes`].
+    pub fn bind(&self, plan: Plan, arena: &Buffer, capture: bool) -> Result<Program> {
+        let (Some(gpu), Some(kernels)) = (self.gpu(), self.kernels()) else {
+            return Ok(Program::on_host(plan.on_host(arena)?));
+        };
+        kernels.load_on(gpu)?;
+        let mut program = plan.on_cuda(arena, gpu.streams())?;
+        if capture {
+            program.capture()?;
+        }
+        Ok(Program::on_gpu(program, gpu.clone()))
+    }
+
+    /// [`Self::bind`], with an arena of the plan's own.
+    pub fn bind_alone(&self, plan: Plan, capture: bool) -> Result<Program> {
+        let arena = self.allocate("scratch", plan.scratch_bytes())?;
+        self.bind(plan, &arena, capture)
+    }
+}
+
+#[doc(hidden)]
+impl Device {
+    fn new(backend: Backend, kernels: Option<Kernels>) -> Self {
+        Self(Arc::new(Shared { backend, kernels, allocated: Arc::default() }))
+    }
+
+    fn on_gpu(gpu: Arc<Gpu>, allocated: Arc<AtomicUsize>) -> Self {
         let kernels = Some(Kernels::new(gpu.multiprocessors()));
-        Ok(Self(Arc::new(Shared { backend: Backend::Gpu(gpu), kernels, allocated })))
+        Self(Arc::new(Shared { backend: Backend::Gpu(gpu), kernels, allocated }))
     }
 
     /// The same memory with one stream of its own, whose work runs beside this device's.
     pub fn side_queue(&self) -> Result<Self> {
         let Some(gpu) = self.gpu() else { return Ok(self.clone()) };
-        Self::open(gpu.ordinal(), 1, Arc::clone(&self.0.allocated))
+        Ok(Self::on_gpu(Gpu::open(gpu.ordinal(), 1)?, Arc::clone(&self.0.allocated)))
     }
 
     /// A GPU on paper, with this many multiprocessors.
@@ -112,10 +171,6 @@ impl Device {
         self.0.kernels.as_ref()
     }
 
-    pub fn name(&self) -> &str {
-        self.gpu().map_or("the CPU", |gpu| gpu.name())
-    }
-
     pub fn capacity(&self) -> Result<Capacity> {
         self.gpu().map_or_else(|| Ok(Capacity::of_host()), |gpu| gpu.capacity())
     }
@@ -123,16 +178,6 @@ impl Device {
     /// Bytes handed out so far, whether or not they are still held.
     pub fn allocated(&self) -> usize {
         self.0.allocated.load(Ordering::Relaxed)
-    }
-
-    /// Zeroed memory.
-    pub fn allocate(&self, name: &str, bytes: usize) -> Result<Buffer> {
-        self.0.allocated.fetch_add(bytes, Ordering::Relaxed);
-        match &self.0.backend {
-            Backend::Cpu => Ok(Buffer::host(name, bytes)?),
-            Backend::Gpu(gpu) => gpu.allocate(name, bytes),
-            Backend::Dry => Ok(Buffer::unbacked(name, bytes)),
-        }
     }
 
     /// Fills a contiguous buffer, after all queued work.
@@ -178,54 +223,11 @@ impl Device {
         to.scatter(&targets, bytes, &passing)
     }
 
-    /// Waits for all queued work.
-    pub fn synchronize(&self) -> Result<()> {
-        self.gpu().map_or(Ok(()), |gpu| gpu.synchronize())
-    }
-
-    /// Readies a plan to run with its scratch in `arena`, compiling whatever kernels are new.
-    /// On a GPU it is captured into a graph if `capture` is set.
-    pub fn bind(&self, plan: Plan, arena: &Buffer, capture: bool) -> Result<Program> {
-        let (Some(gpu), Some(kernels)) = (self.gpu(), self.kernels()) else {
-            return Ok(Program::Host { program: plan.on_host(arena)?, runs: AtomicU64::new(0) });
-        };
-        kernels.load_on(gpu)?;
-        let mut program = plan.on_cuda(arena, gpu.streams())?;
-        if capture {
-            program.capture()?;
-        }
-        Ok(Program::Cuda(program))
-    }
-
-    /// [`Self::bind`], with an arena of the plan's own.
-    pub fn bind_alone(&self, plan: Plan, capture: bool) -> Result<Program> {
-        let arena = self.allocate("scratch", plan.scratch_bytes())?;
-        self.bind(plan, &arena, capture)
-    }
-
     /// Runs a plan once, and waits for it.
     pub fn run_once(&self, plan: Plan) -> Result<()> {
         let program = self.bind_alone(plan, false)?;
         program.run()?;
         self.synchronize()
-    }
-}
-
-/// A checked plan that is ready to run.
-pub enum Program {
-    Host { program: HostProgram, runs: AtomicU64 },
-    Cuda(CudaProgram),
-}
-
-impl Program {
-    /// Runs the plan on the CPU, or queues it on the GPU.
-    pub fn run(&self) -> Result<()> {
-        match self {
-            // Each run takes another of the orders that the waits allow, so a missing one shows.
-            Self::Host { program, runs } => program.run(runs.fetch_add(1, Ordering::Relaxed)),
-            Self::Cuda(program) => program.run()?,
-        }
-        Ok(())
     }
 }
 

@@ -86,9 +86,8 @@ impl Blueprint {
             shape_words: Matrix::zeros(device, "shape words", shape_words, 1)?,
         };
 
-        let ordering = options.ordering();
         let mut planner =
-            Planner { device, model, cache: &mut cache, exchange: &exchange, ordering };
+            Planner { device, model, cache: &mut cache, exchange: &exchange, options };
         let mut ladder = |family, smallest, largest, draws: usize| -> Result<_> {
             let buckets = Buckets::new(bucket_sizes(smallest, largest))?;
             let plan = if options.float32 { Planner::rung::<f32> } else { Planner::rung::<bf16> };
@@ -99,6 +98,12 @@ impl Blueprint {
             ladder(Family::Prefill, SMALLEST_PREFILL, limits.prefill_tokens, limits.prefill_draws)?;
         let decode = ladder(Family::Decode, 1, limits.slots, limits.slots)?;
         Ok(Self { cache, exchange, prefill, decode })
+    }
+
+    /// The forward pass of the bucket that holds so many rows.
+    pub fn forward(&self, family: Family, rows: usize) -> Result<&Plan> {
+        let ladder = if family == Family::Decode { &self.decode } else { &self.prefill };
+        Ok(&ladder.fit(rows)?.forward)
     }
 
     /// The arena that all plans share, since they run one after another.
@@ -134,7 +139,7 @@ struct Planner<'a> {
     model: &'a Model,
     cache: &'a mut Cache,
     exchange: &'a Exchange,
-    ordering: lockstream_graphs::Options,
+    options: &'a Options,
 }
 
 impl Planner<'_> {
@@ -165,8 +170,9 @@ impl Planner<'_> {
         let choices = (&logits, Some(&shaped));
         ops::sample(&mut both, inputs.1, choices, &mut drawn, &mut self.cache.last_drawn)?;
 
-        let finish = |recording: Recording<A>| recording.finish(&self.ordering);
-        let (forward, sample) = (finish(forward)?, finish(sample)?);
+        let finish = |recording: Recording<A>| recording.finish(&self.options.ordering());
+        let (mut forward, sample) = (finish(forward)?, finish(sample)?);
+        self.options.tamper.inspect(|tamper| tamper(&mut forward));
         Ok(Rung { rows, draws, forward, sample, shape_and_sample: finish(both)? })
     }
 }

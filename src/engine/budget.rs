@@ -247,7 +247,8 @@ impl fmt::Display for Budget {
     }
 }
 
-pub(super) struct Size(pub usize);
+/// Bytes, for people to read.
+pub struct Size(pub usize);
 
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

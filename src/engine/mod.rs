@@ -23,7 +23,7 @@ mod validate;
 mod worker;
 
 pub use blueprint::Blueprint;
-pub use budget::Budget;
+pub use budget::{Budget, Size};
 pub use handle::{Engine, Ticket};
 #[cfg(fuzzing)]
 pub use harness::check_config;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use half::bf16;
+use lockstream_graphs::Plan;
 
 use crate::cache::{CacheLayout, Probe};
 use crate::format::{INDEX_DIM, RowFormat};
@@ -110,6 +111,8 @@ pub struct Options {
     /// Checksums the finished pages before and after every step.
     pub cache_canary: bool,
     pub probe: Option<Probe>,
+    /// Changes each forward pass once it is planned, so that a test can plant a race.
+    pub tamper: Option<fn(&mut Plan)>,
 }
 
 impl Default for Options {
@@ -136,6 +139,7 @@ impl Default for Options {
             disaggregation: Disaggregation::default(),
             cache_canary: false,
             probe: None,
+            tamper: None,
         }
     }
 }

@@ -163,7 +163,9 @@ impl<'a> Launcher<'a> {
             let mut capacity = device.capacity()?;
             capacity.free += self.resident.get(&card_of(&device)).map_or(0, |&(_, bytes)| bytes);
             let budget = Budget::shared(&device, capacity, workers, self.checkpoint, &options)?;
-            tracing::info!("{} on {}: {budget}", options.summary(), device.name());
+            if self.resident.is_empty() {
+                tracing::info!("{} on {}: {budget}", options.summary(), device.name());
+            }
             Ok(Post { device, options, budget })
         };
         let posts: Vec<_> = roles.into_iter().map(post).collect::<Result<_>>()?;

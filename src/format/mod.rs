@@ -2,6 +2,7 @@
 
 mod numbers;
 pub mod params;
+mod row;
 mod rows;
 mod weights;
 
@@ -12,6 +13,7 @@ pub use weights::WeightFormat;
 
 /// Which kernels a token goes through. A row's bits depend on its family, never on its batch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Family {
     /// Every prompt token.
     Prefill,
@@ -43,16 +45,6 @@ pub const PAGE_TOKENS: usize = params::PAGE_TOKENS as usize;
 pub const MAX_TOP_LOGPROBS: usize = params::MAX_TOP_LOGPROBS as usize;
 /// A token, a penalty and a bias.
 pub const EDIT_WORDS: usize = params::EDIT_WORDS as usize;
-
-impl Row {
-    pub const PADDING: Self =
-        Self { token: 0, position: -1, slot: 0, page: 0, before: 0, after: 0 };
-
-    /// Tokens up to and including this one; none for padding.
-    pub fn seen(&self) -> usize {
-        (self.position + 1).max(0) as usize
-    }
-}
 
 /// Groups that one compressed entry pools: at ratio 4, its own and the one before.
 pub const fn compressor_overlap(ratio: usize) -> usize {

@@ -4,12 +4,23 @@ use bytemuck::Pod;
 use half::bf16;
 
 /// What activations are stored as: bf16, or `f32` to compute without rounding on the CPU.
-pub trait Activation: Pod + Send + Sync {
+pub trait Activation: Pod + Send + Sync + sealed::Sealed {
     /// Whether storing a value leaves it as it is.
+    #[doc(hidden)]
     const EXACT: bool;
 
+    #[doc(hidden)]
     fn widen(self) -> f32;
+    #[doc(hidden)]
     fn round(value: f32) -> Self;
+}
+
+/// The kernels know these two types alone.
+mod sealed {
+    pub trait Sealed {}
+
+    impl Sealed for half::bf16 {}
+    impl Sealed for f32 {}
 }
 
 impl Activation for bf16 {

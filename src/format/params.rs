@@ -18,14 +18,22 @@ pub const TRACE_LENGTH: u32 = 1024;
 pub const KEY_TILE: u32 = 32;
 pub const EDIT_WORDS: u32 = 3;
 pub type bf16 = ::core::ffi::c_ushort;
+#[doc = " One token of a step. The rows of one request are adjacent and in order: a run."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone, bytemuck :: Pod, bytemuck :: Zeroable)]
+#[non_exhaustive]
 pub struct Row {
+    #[doc = " The token's id."]
     pub token: ::core::ffi::c_int,
+    #[doc = " Its place in its request. Negative in a padding row, which touches no cache."]
     pub position: ::core::ffi::c_int,
+    #[doc = " The request's window, tails and row of the page table."]
     pub slot: ::core::ffi::c_int,
+    #[doc = " The page that holds `position`."]
     pub page: ::core::ffi::c_int,
+    #[doc = " The rows of the run before this one."]
     pub before: ::core::ffi::c_int,
+    #[doc = " The rows of the run after this one."]
     pub after: ::core::ffi::c_int,
 }
 #[repr(C)]

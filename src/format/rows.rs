@@ -15,18 +15,21 @@ const LARGEST_KV_SCALE: u32 = 127 + 7;
 
 /// How one cached vector is stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum RowFormat {
     /// 448 E4M3 with a UE8M0 scale for each 64, then the rotated part in bf16.
     KvFp8,
+    /// An index key of 128 bf16.
     KeyBf16,
-    /// 128 E4M3 after the Hadamard transform, with one float32 scale.
+    /// An index key of 128 E4M3 after the Hadamard transform, with one float32 scale.
     KeyFp8,
-    /// This many values, unrounded.
+    /// This many values, unrounded: a compressor's inputs, or any row on the CPU.
     Float32(usize),
 }
 
 impl RowFormat {
     /// The format of window vectors and compressed entries beside activations of type `A`.
+    #[doc(hidden)]
     pub fn kv<A: Activation>() -> Self {
         if A::EXACT { Self::Float32(HEAD_DIM) } else { Self::KvFp8 }
     }
@@ -40,6 +43,7 @@ impl RowFormat {
         }
     }
 
+    #[doc(hidden)]
     pub fn data_bytes(self) -> usize {
         match self {
             Self::KvFp8 => PLAIN + 2 * ROPE_DIM,
@@ -49,6 +53,7 @@ impl RowFormat {
         }
     }
 
+    #[doc(hidden)]
     pub fn scale_bytes(self) -> usize {
         match self {
             Self::KvFp8 => HEAD_DIM / KV_RUN,
@@ -60,32 +65,47 @@ impl RowFormat {
 
 /// A block of rows: all their data, then all their scales.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct BlockLayout {
+    /// How each row is stored.
     pub format: RowFormat,
+    /// How many the block has.
     pub rows: usize,
 }
 
 impl BlockLayout {
+    /// A block of so many `rows`.
+    pub fn new(format: RowFormat, rows: usize) -> Self {
+        Self { format, rows }
+    }
+
     /// The block's size, padded so that the next one starts where a 16-byte load may.
     pub fn bytes(self) -> usize {
         (self.rows * (self.format.data_bytes() + self.format.scale_bytes())).next_multiple_of(16)
     }
 
     /// A row's data and its scales.
+    #[doc(hidden)]
     pub fn row(self, block: &[u8], row: usize) -> (&[u8], &[u8]) {
         let (wide, narrow) = (self.format.data_bytes(), self.format.scale_bytes());
         let (data, scales) = block.split_at(self.rows * wide);
         (&data[row * wide..][..wide], &scales[row * narrow..][..narrow])
     }
 
+    #[doc(hidden)]
     pub fn row_mut(self, block: &mut [u8], row: usize) -> (&mut [u8], &mut [u8]) {
         let (wide, narrow) = (self.format.data_bytes(), self.format.scale_bytes());
         let (data, scales) = block.split_at_mut(self.rows * wide);
         (&mut data[row * wide..][..wide], &mut scales[row * narrow..][..narrow])
     }
 
-    /// Rounds `values` into a row.
+    /// Rounds `values` into a row of a block on the host.
+    ///
+    /// # Panics
+    ///
+    /// If `block` does not have the row, or `values` is not [as wide as one](RowFormat::width).
     pub fn write(self, block: &mut [u8], row: usize, values: &[f32]) {
+        assert_eq!(values.len(), self.format.width(), "the width of a row of {self:?}");
         let (data, scales) = self.row_mut(block, row);
         match self.format {
             RowFormat::KvFp8 => {
@@ -112,6 +132,10 @@ impl BlockLayout {
     }
 
     /// A row's values. An FP8 key comes back as it is stored, after the Hadamard transform.
+    ///
+    /// # Panics
+    ///
+    /// If `block` does not have the row, or `values` is narrower than one.
     pub fn read(self, block: &[u8], row: usize, values: &mut [f32]) {
         let (data, scales) = self.row(block, row);
         match self.format {

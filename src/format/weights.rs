@@ -10,7 +10,9 @@ const FP8_BLOCK: usize = 128;
 
 /// How a matrix is stored: row-major values, and for the quantised formats row-major scales.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum WeightFormat {
+    /// With no scales.
     Bf16,
     /// E4M3, with a UE8M0 scale for each 128 x 128 block.
     Fp8,
@@ -24,6 +26,7 @@ impl WeightFormat {
     /// The largest UE8M0 scale that the kernels can apply: 2^48.
     pub const LARGEST_SCALE: u8 = 127 + 48;
 
+    /// The bits of one value.
     pub fn bits(self) -> usize {
         match self {
             Self::Bf16 => 16,
@@ -33,6 +36,7 @@ impl WeightFormat {
     }
 
     /// The rows and columns that share a scale.
+    #[doc(hidden)]
     pub fn scale_block(self) -> Option<(usize, usize)> {
         match self {
             Self::Bf16 => None,
@@ -48,6 +52,7 @@ impl WeightFormat {
     }
 
     /// The values of a matrix of `cols` columns, but for NVFP4's factor.
+    #[doc(hidden)]
     pub fn widen(self, values: &[u8], scales: &[u8], cols: usize) -> Vec<f32> {
         let Some((high, wide)) = self.scale_block() else {
             return values.chunks_exact(2).map(|b| pod_read_unaligned::<bf16>(b).into()).collect();

@@ -4,6 +4,9 @@
 //! longest chain to others: the window, the compressors, the gates and the shared expert.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+
+use lockstream_graphs::Plan;
 
 use super::weights::{Attention, Compressors, Entrance, Mixture};
 use super::{Config, Model};
@@ -14,7 +17,7 @@ use crate::format::{
     Activation, Draw, HC_GATES, HEAD_DIM, INDEX_DIM, ROPE_DIM, Row, RowFormat, STREAMS,
 };
 use crate::ops::{
-    self, CacheRows, Entries, IndexQueries, Keys, Paged, Pooling, Recording, Routing, Sum, Weights,
+    self, CacheRows, IndexQueries, Keys, Paged, Pooling, Recording, Routing, Sum, Weights,
 };
 
 impl Model {
@@ -47,6 +50,14 @@ impl Model {
         let mut drawn_from = rec.scratch("head input", draws.rows(), hidden);
         ops::gather_draws(rec, draws, &x, &mut drawn_from)?;
         ops::linear(rec, &drawn_from, &self.head, logits)
+    }
+
+    /// Which nodes of a forward pass are a layer's. Each of its two sublayers begins with an
+    /// entrance, and so does the exit.
+    pub fn nodes_of_layer(plan: &Plan, layer: usize) -> Range<usize> {
+        let mut entrances = (0..).filter(|&node| plan.node_name(node) == "hc_project").step_by(2);
+        let mut next = |skipped| entrances.nth(skipped).expect("the range has no end");
+        next(layer)..next(0)
     }
 }
 
@@ -151,11 +162,10 @@ impl<A: Activation> Pass<'_, A> {
             None => None,
         };
 
-        let entries = cache.entries.as_ref().map(|entries| Entries {
-            paged: Paged { table: self.table, pages: &entries.pages },
-            picked: picked.as_ref(),
-        });
-        let keys = Keys { fresh: &fresh, ring: &cache.window, entries, sinks: &weights.sinks };
+        let mut keys = Keys::new(&fresh, &cache.window, &weights.sinks);
+        if let Some(entries) = &cache.entries {
+            keys = keys.with_entries(Paged::new(self.table, &entries.pages), picked.as_ref());
+        }
         let mut heads = self.scratch("heads", queries.cols());
         let rotation = (&rope, self.config.rms_norm_eps);
         ops::sparse_attention(self.rec, self.rows, &queries, keys, rotation, &mut heads)?;

@@ -21,24 +21,42 @@ const ODDS_BYTES: usize = 512 << 20;
 /// Everything that a layer's queries attend to.
 #[derive(Clone, Copy)]
 pub struct Keys<'a> {
-    /// The step's own window rows.
-    pub fresh: &'a CacheRows,
-    /// Each slot's window from before this step.
-    pub ring: &'a CacheRows,
-    pub entries: Option<Entries<'a>>,
-    /// One more logit for each head, which has no value.
-    pub sinks: &'a Matrix<f32>,
+    pub(crate) fresh: &'a CacheRows,
+    pub(crate) ring: &'a CacheRows,
+    pub(crate) entries: Option<Entries<'a>>,
+    pub(crate) sinks: &'a Matrix<f32>,
 }
 
 #[derive(Clone, Copy)]
-pub struct Entries<'a> {
+pub(crate) struct Entries<'a> {
     pub paged: Paged<'a>,
-    /// Each row's choice of entries, -1 for none. Without it, every visible entry counts.
     pub picked: Option<&'a Matrix<i32>>,
+}
+
+impl<'a> Keys<'a> {
+    /// The sliding window alone.
+    ///
+    /// | Operand | Holds |
+    /// |---|---|
+    /// | `fresh` | A block of one [`RowFormat::KvFp8`] row for each token of the step |
+    /// | `ring` | A block of [`WINDOW`] such rows for each slot, from before this step. Position `p` is row `p % WINDOW` |
+    /// | `sinks` | `[1, heads]`: one more logit for each head, which has no value |
+    pub fn new(fresh: &'a CacheRows, ring: &'a CacheRows, sinks: &'a Matrix<f32>) -> Self {
+        Self { fresh, ring, entries: None, sinks }
+    }
+
+    /// Adds compressed entries. `picked` has each row's choice of them, with -1 for none. Without
+    /// it, every entry that the row can see counts.
+    pub fn with_entries(self, paged: Paged<'a>, picked: Option<&'a Matrix<i32>>) -> Self {
+        Self { entries: Some(Entries { paged, picked }), ..self }
+    }
 }
 
 /// Records attention for queries as they were projected. Each head is normalised with `eps` and
 /// rotated by `rope` on its way in, and rotated back on its way out.
+///
+/// `queries` and `out` are `[rows, heads * HEAD_DIM]`, and `rope` is from
+/// [`rope_table`](super::rope_table). A cached vector is both key and value, for all heads.
 pub fn sparse_attention<A: Activation>(
     rec: &mut Recording<A>,
     rows: &Matrix<Row>,

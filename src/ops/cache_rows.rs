@@ -2,7 +2,7 @@
 
 use lockstream_graphs::{Buffer, HostMemory, Read, Write};
 
-use super::recording::{Launch, Node};
+use super::recording::{Launch, Node, require};
 use super::{Norm, Recording};
 use crate::device::Matrix;
 use crate::error::Result;
@@ -20,18 +20,47 @@ pub struct CacheRows {
 }
 
 impl CacheRows {
-    /// The block at `offset` in each row of `pool`. Offset and rows are multiples of 16 bytes.
+    /// The block at `offset` in each row of `pool`.
+    ///
+    /// # Errors
+    ///
+    /// If the block does not lie within a row, or it or a row starts elsewhere than at a multiple
+    /// of 16 bytes.
+    pub fn new(pool: &Matrix<u8>, offset: usize, layout: BlockLayout) -> Result<Self> {
+        let (units, stride) = (pool.rows(), pool.cols());
+        let fits = layout.rows.max(layout.format.width()) <= i32::MAX as usize / 4
+            && offset.saturating_add(layout.bytes()) <= stride;
+        let aligned = (offset | stride).is_multiple_of(16);
+        require("cache rows", fits && aligned && units * layout.bytes() > 0, || {
+            format!(
+                "{layout:?} at {offset} is not a block within each of {units} rows of {stride} \
+                 bytes, at multiples of 16"
+            )
+        })?;
+        Ok(Self::in_pool(pool, offset, layout))
+    }
+
+    /// [`Self::new`], for a layout that is known to fit.
+    #[doc(hidden)]
     pub fn in_pool(pool: &Matrix<u8>, offset: usize, layout: BlockLayout) -> Self {
         Self::in_buffer(pool.buffer(), pool.rows(), offset, layout)
     }
 
     /// Each row of a matrix as a block of its own.
+    ///
+    /// # Panics
+    ///
+    /// If the matrix has no rows, or its width is not a multiple of 4.
     pub fn of_matrix(matrix: &Matrix<f32>) -> Self {
         let layout = BlockLayout { format: RowFormat::Float32(matrix.cols()), rows: 1 };
         Self::in_buffer(matrix.buffer(), matrix.rows(), 0, layout)
     }
 
     /// Scratch for `count` rows, each a block of its own.
+    ///
+    /// # Panics
+    ///
+    /// If `count` is zero.
     pub fn scratch<A: Activation>(rec: &mut Recording<A>, format: RowFormat, count: usize) -> Self {
         let layout = BlockLayout { format, rows: 1 };
         Self::in_pool(&rec.scratch("fresh rows", count, layout.bytes()), 0, layout)
@@ -43,6 +72,7 @@ impl CacheRows {
         Self { buffer: pool.strided(offset, layout.bytes(), stride, units), layout, stride, units }
     }
 
+    /// The layout of each block.
     pub fn layout(&self) -> BlockLayout {
         self.layout
     }
@@ -116,13 +146,19 @@ impl Rows<Write<u8>> {
 /// Rows in pages, and the table that lists each slot's pages.
 #[derive(Clone, Copy)]
 pub struct Paged<'a> {
-    pub table: &'a Matrix<i32>,
-    pub pages: &'a CacheRows,
+    pub(crate) table: &'a Matrix<i32>,
+    pub(crate) pages: &'a CacheRows,
 }
 
-impl Paged<'_> {
+impl<'a> Paged<'a> {
+    /// `table` has a row of page numbers for each slot. `pages` has a block for each page: of 64
+    /// rows that stand for 4 tokens each, or of 2 that stand for 128.
+    pub fn new(table: &'a Matrix<i32>, pages: &'a CacheRows) -> Self {
+        Self { table, pages }
+    }
+
     /// Tokens for each row.
-    pub fn ratio(&self) -> usize {
+    pub(super) fn ratio(&self) -> usize {
         PAGE_TOKENS / self.pages.layout.rows
     }
 
@@ -137,7 +173,8 @@ impl Paged<'_> {
         format: RowFormat,
         ratio: usize,
     ) -> Result<PagedRead> {
-        let width = self.table.cols();
+        let (width, rows) = (self.table.cols(), self.pages.layout.rows);
+        node.require([2, 64].contains(&rows), || format!("a page has {rows} rows, not 2 or 64"))?;
         Ok(PagedRead {
             table: node.read("page_table", self.table, [self.table.rows(), width])?,
             width,

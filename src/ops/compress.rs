@@ -13,15 +13,23 @@ use crate::reference;
 
 /// A compressor's weights, but for its projection.
 pub struct Pooling {
-    /// A row for each position in a group, so 4 or 128 of them.
-    pub bias: Matrix<f32>,
-    pub norm: Norm,
+    pub(crate) bias: Matrix<f32>,
+    pub(crate) norm: Norm,
+}
+
+impl Pooling {
+    /// `bias` has a row for each position in a group, so 4 or 128 of them. Its span is the width
+    /// of an entry, or twice that at ratio 4, where an entry also pools the group before its own.
+    pub fn new(bias: Matrix<f32>, norm: Norm) -> Self {
+        Self { bias, norm }
+    }
 }
 
 /// Records pooling every entry that a row completes, into that row's page.
 ///
-/// `fresh` has each row's values and then its scores, and `tail` those of the positions before its
-/// run. `rope` is for the first position of the row's group.
+/// `fresh` has each row's values and then its scores, a span of float32 each. `tail` has those of
+/// the 8 or 128 positions before its run, as [`keep_rows`](super::keep_rows) leaves them. `rope` is
+/// for the first position of the row's group.
 pub fn compress<A: Activation>(
     rec: &mut Recording<A>,
     rows: &Matrix<Row>,

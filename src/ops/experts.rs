@@ -15,6 +15,7 @@ const MAX_EXPERTS: usize = 1024;
 const UNGROUPED_CHOICES: usize = 64;
 
 /// How a layer picks a token's experts.
+#[non_exhaustive]
 pub enum Choice {
     /// A row of experts for each token id.
     Hash(Matrix<i32>),
@@ -23,6 +24,7 @@ pub enum Choice {
 }
 
 /// A row for each token and a column for each of its choices.
+#[non_exhaustive]
 pub struct Routing {
     /// Experts; -1 for none.
     pub ids: Matrix<i32>,
@@ -30,15 +32,35 @@ pub struct Routing {
     pub shares: Matrix<f32>,
 }
 
+impl Routing {
+    /// Both are `[tokens, choices]`.
+    pub fn new(ids: Matrix<i32>, shares: Matrix<f32>) -> Self {
+        Self { ids, shares }
+    }
+}
+
 /// A layer's routed experts.
+#[non_exhaustive]
 pub struct Experts {
     /// Gate and up projections, as two halves.
     pub up: Weights,
+    /// Down projections.
     pub down: Weights,
+    /// Where the SwiGLU clamps its inputs.
     pub limit: f32,
 }
 
+impl Experts {
+    /// `up` is `[experts, 2, inner, hidden]` and `down` is `[experts, 1, hidden, inner]`.
+    pub fn new(up: Weights, down: Weights, limit: f32) -> Self {
+        Self { up, down, limit }
+    }
+}
+
 /// Records choosing experts from the router's logits. A negative token gets none.
+///
+/// `tokens` is `[rows, 1]` and `logits` is `[rows, experts]`. An affinity is the square root of a
+/// logit's softplus, and a token's shares are its experts' affinities, scaled to sum to `scaling`.
 pub fn route<A: Activation>(
     rec: &mut Recording<A>,
     tokens: &Matrix<i32>,
@@ -86,7 +108,8 @@ pub fn route<A: Activation>(
     )
 }
 
-/// Records the sum of each token's routed experts, in the order of its choices.
+/// Records the sum of each token's routed experts, in the order of its choices. `x` and `out` are
+/// `[tokens, hidden]`.
 pub fn routed_experts<A: Activation>(
     rec: &mut Recording<A>,
     x: &Matrix<A>,

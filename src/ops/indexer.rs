@@ -21,10 +21,17 @@ const TOPK_SHARED_BYTES: usize = (32 + 32 + 6) << 10;
 /// Each row's indexer heads, how much each of them counts, and the row's rotation.
 #[derive(Clone, Copy)]
 pub struct IndexQueries<'a, A> {
-    /// As projected; for FP8 keys, as [`index_query`] leaves them.
-    pub heads: &'a Matrix<A>,
-    pub weights: &'a Matrix<f32>,
-    pub rope: &'a Matrix<f32>,
+    pub(crate) heads: &'a Matrix<A>,
+    pub(crate) weights: &'a Matrix<f32>,
+    pub(crate) rope: &'a Matrix<f32>,
+}
+
+impl<'a, A> IndexQueries<'a, A> {
+    /// `heads` is `[rows, heads * INDEX_DIM]`: as projected or, for FP8 keys, as [`index_query`]
+    /// leaves them. `weights` is `[rows, heads]`, and `rope` is from [`rope_table`](super::rope_table).
+    pub fn new(heads: &'a Matrix<A>, weights: &'a Matrix<f32>, rope: &'a Matrix<f32>) -> Self {
+        Self { heads, weights, rope }
+    }
 }
 
 /// Records readying projected queries for FP8 keys, in place: rotated, and transformed as the keys are.
@@ -49,6 +56,9 @@ pub fn index_query<A: Activation>(
 }
 
 /// Records the score of every key that each row can see, unless they number `skip_up_to` or fewer.
+///
+/// A score is the weighted sum, over heads, of the positive part of query times key. `scores` has a
+/// row for each token, as wide as [`Paged::capacity`], and its other places are left as they are.
 pub fn indexer_scores<A: Activation>(
     rec: &mut Recording<A>,
     rows: &Matrix<Row>,

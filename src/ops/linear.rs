@@ -115,12 +115,16 @@ fn project<A: Activation, O: Activation>(
 
 /// The weights of an RMS normalisation.
 pub struct Norm {
-    /// One row.
-    pub gains: Matrix<bf16>,
-    pub eps: f32,
+    pub(crate) gains: Matrix<bf16>,
+    pub(crate) eps: f32,
 }
 
 impl Norm {
+    /// `gains` is one row, and `eps` is added to the mean square.
+    pub fn new(gains: Matrix<bf16>, eps: f32) -> Self {
+        Self { gains, eps }
+    }
+
     pub(super) fn declare(&self, node: &mut Node<'_>, width: usize) -> Result<(Read<bf16>, f32)> {
         node.require_multiple("the width", width, 32)?;
         Ok((node.read("norm", &self.gains, [1, width])?, self.eps))

@@ -24,7 +24,7 @@ mod tiling;
 mod tokens;
 mod weights;
 
-pub use attention::{Entries, Keys, sparse_attention};
+pub use attention::{Keys, sparse_attention};
 pub use cache_rows::{CacheRows, Paged, keep_rows, window_rows};
 pub use checksum::checksum;
 pub use compress::{Pooling, compress};

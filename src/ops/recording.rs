@@ -23,6 +23,11 @@ pub struct Recording<A> {
 }
 
 impl<A: Activation> Recording<A> {
+    /// An empty recording.
+    ///
+    /// # Errors
+    ///
+    /// If `A` is `f32` and the device is a GPU.
     pub fn new(device: &Device, family: Family) -> Result<Self> {
         if A::EXACT && device.kernels().is_some() {
             return Err(Error::Options("float32 runs on the CPU only; add --device cpu".into()));
@@ -46,6 +51,7 @@ impl<A: Activation> Recording<A> {
     ///
     /// A launch that waits for another stream cannot start early. Those two ops have nothing to
     /// fetch ahead, so they lose little by it, and the later op then need not wait at all.
+    #[doc(hidden)]
     pub fn join_early<T: Pod>(&mut self, matrix: &Matrix<T>) {
         self.stragglers.push(matrix.buffer().slice(0..matrix.buffer().bytes()));
     }
@@ -60,7 +66,7 @@ impl<A: Activation> Recording<A> {
         node
     }
 
-    /// Schedules the ops and checks the result.
+    /// Deals the ops to streams and checks the result, for [`Device::bind`].
     pub fn finish(self, options: &Options) -> Result<Plan> {
         Ok(self.recorder.finish(options)?)
     }

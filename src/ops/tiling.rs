@@ -246,7 +246,7 @@ mod tests {
             (format, experts) in select(vec![(Bf16, None), (Fp8, None), (Mxfp4, Some(6)), (Nvfp4, Some(300))]),
             family in select(vec![Family::Prefill, Family::Decode]),
             (halves, groups) in select(vec![(1, 1), (2, 1), (1, 8)]),
-            (outputs, inputs) in (1..64usize, 1..130usize),
+            (outputs, inputs) in (1..64usize, prop_oneof![4 => 1..130usize, 1 => 4000..=4096usize]),
             (tokens, multiprocessors) in (prop_oneof![1..70usize, 1..9000usize], 1..200usize),
         ) {
             let (outputs, inputs) = (128 * groups * outputs, 128 * inputs);

@@ -66,7 +66,8 @@ pub fn embed<A: Activation>(
     )
 }
 
-/// Records the (cos, sin) pairs of the position `back` before each row's own.
+/// Records the (cos, sin) pairs of the position `back` before each row's own. `table` is
+/// `[rows, ROPE_DIM]`, and `frequencies` are in radians for each position.
 pub fn rope_table<A: Activation>(
     rec: &mut Recording<A>,
     rows: &Matrix<Row>,

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
+use bytemuck::Pod;
 use lockstream_graphs::{Addresses, HostMemory, Read};
 
 use super::recording::{Node, optional, require};
@@ -10,16 +11,22 @@ use crate::error::Result;
 use crate::format::WeightFormat;
 use crate::format::params::PackedWeights;
 
+/// With more, the scales of a tile of FP8 rows would not fit shared memory.
+const MAX_INPUTS: usize = 1 << 19;
+
 /// A stack of `count` matrices of one shape: one for a projection, or one for each expert.
 ///
 /// Each is made of `halves` matrices on top of one another: a gate and an up projection, or just
 /// the one. Fill it before any plan runs, since kernels fetch weights without waiting.
 pub struct Weights {
     shape: Shape,
+    #[doc(hidden)]
     pub values: Matrix<u8>,
     /// Empty for bf16.
+    #[doc(hidden)]
     pub scales: Matrix<u8>,
     /// One for each half of each matrix; empty but for NVFP4.
+    #[doc(hidden)]
     pub factors: Matrix<f32>,
     /// The CPU's copy of each matrix in float32, made when it is first used.
     widened: Arc<[OnceLock<Vec<f32>>]>,
@@ -36,15 +43,57 @@ pub(super) struct Shape {
 }
 
 impl Weights {
+    /// Weights of `[count, halves, outputs, inputs]` over matrices that hold a checkpoint's tensors
+    /// as they are, on top of one another.
+    ///
+    /// | Operand | Shape | For |
+    /// |---|---|---|
+    /// | `values` | `[count * halves * outputs, the bytes of a row]` | Every format |
+    /// | `scales` | [`WeightFormat::scale_shape`] for each half. No UE8M0 scale may exceed [`WeightFormat::LARGEST_SCALE`] | All but bf16 |
+    /// | `factors` | `[count * halves, 1]` | NVFP4 |
+    ///
+    /// # Errors
+    ///
+    /// If a matrix is missing or has another shape, or `inputs` is not a multiple of 128 up to 2^19. FP8 has
+    /// one matrix, whose `outputs` is such a multiple too.
+    pub fn new(
+        format: WeightFormat,
+        shape: [usize; 4],
+        values: Matrix<u8>,
+        scales: Option<Matrix<u8>>,
+        factors: Option<Matrix<f32>>,
+    ) -> Result<Self> {
+        fn size<T: Pod>(matrix: &Matrix<T>) -> Option<[usize; 2]> {
+            (matrix.cols() > 0).then_some([matrix.rows(), matrix.cols()])
+        }
+        let due = Self::zeros(&Device::cpu().dry(), "weights", format, shape)?;
+        for (name, given, due) in [
+            ("values", size(&values), size(&due.values)),
+            ("scales", scales.as_ref().and_then(size), size(&due.scales)),
+            ("factors", factors.as_ref().and_then(size), size(&due.factors)),
+        ] {
+            let [shown, wanted] =
+                [given, due].map(|size| size.map_or("absent".into(), |size| format!("{size:?}")));
+            require("weights", given == due, || {
+                format!("`{name}` is {shown} but must be {wanted} for {shape:?} in {format:?}")
+            })?;
+        }
+        let scales = scales.unwrap_or_else(|| values.view(0..0));
+        Ok(Self { values, scales, factors: factors.unwrap_or(due.factors), ..due })
+    }
+
+    #[doc(hidden)]
     pub fn zeros(
         device: &Device,
         name: &str,
         format: WeightFormat,
         [count, halves, outputs, inputs]: [usize; 4],
     ) -> Result<Self> {
-        require("weights", inputs > 0 && inputs.is_multiple_of(128), || {
-            format!("`{name}` has {inputs} inputs, which is not a positive multiple of 128")
-        })?;
+        require(
+            "weights",
+            (1..=MAX_INPUTS).contains(&inputs) && inputs.is_multiple_of(128),
+            || format!("`{name}` has {inputs} inputs, not a multiple of 128 up to {MAX_INPUTS}"),
+        )?;
         let parts = count * halves;
         let whole_blocks =
             format != WeightFormat::Fp8 || (count == 1 && outputs.is_multiple_of(128));
@@ -67,14 +116,17 @@ impl Weights {
         })
     }
 
+    /// How the values are stored.
     pub fn format(&self) -> WeightFormat {
         self.shape.format
     }
 
+    /// The rows of each half.
     pub fn outputs(&self) -> usize {
         self.shape.outputs
     }
 
+    /// The values in a row.
     pub fn inputs(&self) -> usize {
         self.shape.inputs
     }

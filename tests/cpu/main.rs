@@ -4,7 +4,9 @@
 mod common;
 #[path = "../engine/mod.rs"]
 mod engine;
+mod library;
 mod oracle;
+mod ordering;
 mod promise;
 mod start;
 

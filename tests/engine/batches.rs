@@ -45,7 +45,7 @@ pub fn f12_buckets_alternate_without_a_trace() {
 }
 
 fn device() -> Device {
-    if SITE.device == DeviceChoice::Cuda { Device::cuda().unwrap() } else { Device::cpu() }
+    if SITE.device == DeviceChoice::Cuda { Device::card(0).unwrap() } else { Device::cpu() }
 }
 
 /// Sixteen equal prompts, of which some go on in buckets that they do not fill. The other slots and

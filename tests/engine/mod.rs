@@ -58,6 +58,8 @@ macro_rules! engine_tests {
             shaping::shaped_draws_obey_their_masks_and_ignore_the_batch_and_the_handover,
             shaping::a_prompts_scores_are_those_that_drawing_it_would_give,
             verifying::verify_passes_a_sound_engine_and_soaks_it,
+            verifying::verify_catches_a_dropped_wait_for_the_index_keys,
+            verifying::verify_catches_a_lease_that_ends_too_early,
             verifying::verify_narrows_a_wrong_row_size_to_the_features_that_it_needs,
             verifying::verify_names_the_place_of_a_stray_write,
         }

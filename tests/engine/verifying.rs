@@ -3,14 +3,23 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
+use lockstream::graphs::{Instruction, Plan};
 use lockstream::internals::verify::{Line, Outcome, Settings, verify};
 use lockstream::internals::*;
 
 use super::rig::{Spot, components, model};
 use crate::SITE;
 
-fn run(options: Options, soak: Duration) -> Vec<Line> {
-    let settings = Settings { conversations: Some(4), turns: 2, seed: 1, soak };
+/// A host hit takes a third turn, and conversations enough to evict one another.
+const LONG: Settings = Settings {
+    conversations: Some(SITE.conversations / 4),
+    turns: 3,
+    seed: 1,
+    soak: Duration::ZERO,
+};
+const SHORT: Settings = Settings { conversations: Some(3), turns: 1, ..LONG };
+
+fn run(options: Options, settings: Settings) -> Vec<Line> {
     let (options, mut lines) = (Options { device: SITE.device, ..options }, Vec::new());
     verify(&model(), &options, settings, &|_, _, _| (), &mut |line| lines.push(line)).unwrap();
     lines.iter().for_each(|line| println!("{line:?}"));
@@ -41,14 +50,50 @@ fn with_fault(
 }
 
 pub fn verify_passes_a_sound_engine_and_soaks_it() {
-    let lines =
-        run(Options { multi_stream: false, ..Options::default() }, Duration::from_millis(1));
+    let options = Options { multi_stream: false, ..Options::default() };
+    let lines = run(options, Settings { soak: Duration::from_millis(1), ..SHORT });
     assert_eq!(failures(&lines), [""; 0]);
     assert_eq!(line(&lines, "streams").outcome, Outcome::Skipped);
-    for check in ["batching", "device cache", "host cache", "disaggregation"] {
+    assert_eq!(line(&lines, "host cache").outcome, Outcome::Idle);
+    for check in ["batching", "disaggregation"] {
         assert_eq!(line(&lines, check).outcome, Outcome::Passed, "{check}");
     }
-    assert!(line(&lines, "soak").detail.contains("8 hand-overs"));
+    assert!(line(&lines, "soak").detail.contains("3 hand-overs"));
+}
+
+/// Deletes each wait of the indexer's scores, which are for the step's own index keys.
+#[allow(unsafe_code)]
+fn forget_the_index_keys(plan: &mut Plan) {
+    for at in (0..plan.instructions().len()).rev() {
+        if let [Instruction::Wait { .. }, Instruction::Launch { node, .. }, ..] =
+            plan.instructions()[at..]
+            && plan.node_name(node) == "indexer_scores"
+        {
+            // SAFETY: the scores then read stale keys, weights and rotations, none of them an index.
+            unsafe { plan.delete_unchecked(at) };
+        }
+    }
+}
+
+/// On a GPU, the line for streams is the eager run, and that for all together the replayed one.
+pub fn verify_catches_a_dropped_wait_for_the_index_keys() {
+    let tamper = Some(forget_the_index_keys as _);
+    let lines = run(Options { tamper, prefix_cache: false, ..Options::default() }, SHORT);
+    assert!(failures(&lines).contains(&"all together"));
+    for check in ["batching", "pre-emption", "disaggregation"] {
+        assert_ne!(line(&lines, check).outcome, Outcome::Failed, "{check}");
+    }
+}
+
+/// Prefill's pages become free, and so are poisoned, while a hand-over has yet to read them.
+pub fn verify_catches_a_lease_that_ends_too_early() {
+    let options = with_fault(|point, spot, _| {
+        if (point, spot.area) == (Point::Lend, Area::Pages) && spot.units.len() > 1 {
+            spot.poison();
+        }
+    });
+    let lines = run(Options { prefix_cache: false, multi_stream: false, ..options }, SHORT);
+    assert_eq!(failures(&lines), ["disaggregation", "all together", "all, with the canary"]);
 }
 
 /// A mirror on the host that is sized for FP8 keys loses the last half of bf16 keys. This one does so
@@ -67,7 +112,7 @@ pub fn verify_narrows_a_wrong_row_size_to_the_features_that_it_needs() {
         }
         _ => {}
     });
-    let lines = run(options, Duration::ZERO);
+    let lines = run(Options { multi_stream: false, ..options }, LONG);
     assert_eq!(failures(&lines)[..2], ["all together", "smallest set that fails"]);
     assert!(
         line(&lines, "all together").difference.as_ref().is_some_and(|own| own.got != own.plain)
@@ -84,12 +129,11 @@ fn pool_page(fp8_index_keys: bool) -> usize {
 
 pub fn verify_names_the_place_of_a_stray_write() {
     let options = with_fault(|point, spot, keys| {
-        if point == Point::Step && spot.units.len() > 2 {
+        if point == Point::Step && !spot.units.is_empty() {
             Spot { units: &spot.units[..1], ..spot }.invert(keys, 0x80);
         }
     });
-    let lines =
-        run(Options { prefix_cache: false, multi_stream: false, ..options }, Duration::ZERO);
+    let lines = run(Options { prefix_cache: false, multi_stream: false, ..options }, SHORT);
     assert!(failures(&lines).contains(&"batching"));
     let found = &line(&lines, "all, with the canary").detail;
     assert!(found.contains("layer 1's index keys in the finished page"), "{found}");

@@ -25,5 +25,5 @@ mod load {
 
 /// The card, with streams of the caller's own, so that tests can run side by side.
 fn gpu() -> Device {
-    Device::cuda().unwrap_or_else(|reason| panic!("these tests need a GPU: {reason}"))
+    Device::card(0).unwrap_or_else(|reason| panic!("these tests need a GPU: {reason}"))
 }

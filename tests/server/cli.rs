@@ -72,3 +72,19 @@ fn a_failed_start_says_why_in_one_line() {
     let words = format!("cannot listen on 127.0.0.1:{port}");
     assert_fails(&mut lockstream(&["serve", "--port", &port]), &words);
 }
+
+#[test]
+fn verify_prints_a_table_or_json_and_refuses_what_cannot_run() {
+    let verify = |flags: &[&str]| {
+        lockstream(&[&["verify", "--conversations=2", "--disable-radix-cache"], flags].concat())
+    };
+    let (json, table) = output_of(&mut verify(&["--turns=1", "--json"]));
+    let report: serde_json::Value = serde_json::from_str(&json).unwrap();
+    let checks = report["checks"].as_array().unwrap();
+    assert_eq!((&report["passed"], checks.len()), (&json!(true), table.lines().count()));
+    for (check, outcome) in [("batching", "passed"), ("graphs", "skipped")] {
+        assert!(checks.iter().any(|own| own["check"] == check && own["outcome"] == outcome));
+        assert!(table.lines().any(|line| line.starts_with(outcome) && line.contains(check)));
+    }
+    assert_fails(&mut verify(&["--context-length=600"]), "(--turns) need a context of");
+}

@@ -15,6 +15,7 @@ mod metrics;
 mod nixl;
 mod operations;
 mod pair;
+mod plan;
 mod program;
 mod replies;
 mod responses;

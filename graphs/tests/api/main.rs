@@ -3,6 +3,7 @@
 mod buckets;
 mod buffers;
 mod host;
+mod picture;
 mod recording;
 mod schedule;
 mod scratch;

@@ -4,9 +4,8 @@ pub(super) mod bodies;
 pub(super) mod replies;
 mod requests;
 
-use crate::choices::Choices;
-
-pub fn check(choices: &mut Choices) {
+#[cfg(fuzzing)]
+pub fn check(choices: &mut crate::choices::Choices) {
     match choices.below(3) {
         0 => replies::check(choices),
         1 => requests::check_body(choices),

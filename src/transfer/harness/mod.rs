@@ -4,9 +4,8 @@ mod frames;
 mod rooms;
 mod tape;
 
-use crate::choices::Choices;
-
-pub fn check(choices: &mut Choices) {
+#[cfg(fuzzing)]
+pub fn check(choices: &mut crate::choices::Choices) {
     if choices.one_in(8) { rooms::check(choices) } else { frames::check(choices) }
 }
 

@@ -28,13 +28,12 @@ pub fn attend(
         let punch = |entry| if on.uniform(0.0, 1.0) < holes { -1 } else { entry };
         on.upload(picks, &on.picks(&batch, picks).into_iter().map(punch).collect::<Vec<_>>())
     });
-    let entries = pages.as_ref().map(|pages| Entries {
-        paged: Paged { table: &batch.table, pages: &pages.rows },
-        picked: picked.as_ref(),
-    });
     let (queries, rope, sinks) =
         (on.values(count, width), on.rope(count), on.between(1, shape.heads, -2.0, 6.0));
-    let keys = Keys { fresh: &fresh.rows, ring: &ring.rows, entries, sinks: &sinks };
+    let mut keys = Keys::new(&fresh.rows, &ring.rows, &sinks);
+    if let Some(pages) = &pages {
+        keys = keys.with_entries(Paged::new(&batch.table, &pages.rows), picked.as_ref());
+    }
     let mut out = on.poisoned::<bf16>(count, width);
     on.run(shape.family, |rec| {
         sparse_attention(rec, &batch.rows, &queries, keys, (&rope, EPS), &mut out)

@@ -160,14 +160,7 @@ impl Operands {
         let pages: Vec<Vec<i32>> = table.chunks(width).map(<[i32]>::to_vec).collect();
         let mut host = Vec::new();
         for (slot, &Span { start, length }) in spans.iter().enumerate() {
-            host.extend((0..length).map(|before| Row {
-                token: 0,
-                position: (start + before) as i32,
-                slot: slot as i32,
-                page: pages[slot][(start + before) / PAGE_TOKENS],
-                before: before as i32,
-                after: (length - 1 - before) as i32,
-            }));
+            host.extend(Row::run(slot as i32, start..start + length, &pages[slot]).unwrap());
         }
         host.extend(vec![Row::PADDING; padding]);
         Batch {

@@ -13,8 +13,10 @@ const MOST_EXPERTS: usize = 12;
 /// Some kernels, run in a step of either family.
 pub struct Check<'a> {
     pub kernels: &'static str,
-    run: Box<dyn Fn(&Operands, &Step) -> Vec<Vec<Output>> + 'a>,
+    run: Box<Run<'a>>,
 }
+
+type Run<'a> = dyn Fn(&Operands, &Step) -> Vec<Vec<Output>> + 'a;
 
 struct Step {
     family: Family,

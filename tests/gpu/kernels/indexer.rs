@@ -61,8 +61,9 @@ fn selection_in_slabs_picks_what_one_pass_does() {
         on.batch(&[Span { start: 9000, length: 700 }, Span { start: (1 << 20) - 1, length: 1 }], 2);
     let (count, pages) = (batch.host.len(), on.entries(&batch, RowFormat::KeyBf16, INDEX_RATIO));
     let (heads, weights) = (&on.values(count, 64 * INDEX_DIM), &on.values(count, 64));
-    let queries = IndexQueries { heads, weights, rope: &on.rope(count) };
-    let keys = Paged { table: &batch.table, pages: &pages.rows };
+    let rope = on.rope(count);
+    let queries = IndexQueries::new(heads, weights, &rope);
+    let keys = Paged::new(&batch.table, &pages.rows);
     let (mut in_slabs, mut at_once) = (on.zeros(count, 512), on.zeros(count, 512));
     on.run(Family::Prefill, |rec| {
         let mut scores = rec.scratch("scores", count, keys.capacity());

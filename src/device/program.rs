@@ -1,0 +1,54 @@
+//! A plan that is bound to its device.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use cudarc::driver::sys::CUstream;
+use lockstream_graphs::{CudaProgram, HostProgram};
+
+use super::Gpu;
+use crate::error::{Error, Result};
+
+/// A checked plan that is ready to run, from [`Device::bind`](super::Device::bind). It keeps its
+/// operands alive, and dropping it waits for its work.
+pub struct Program(Bound);
+
+enum Bound {
+    Host { program: HostProgram, runs: AtomicU64 },
+    Cuda { program: CudaProgram, gpu: Arc<Gpu> },
+}
+
+impl Program {
+    pub(super) fn on_host(program: HostProgram) -> Self {
+        Self(Bound::Host { program, runs: AtomicU64::new(0) })
+    }
+
+    pub(super) fn on_gpu(program: CudaProgram, gpu: Arc<Gpu>) -> Self {
+        Self(Bound::Cuda { program, gpu })
+    }
+
+    /// Runs the plan on the CPU, or queues it on the device's stream and returns at once.
+    pub fn run(&self) -> Result<()> {
+        match &self.0 {
+            // Each run takes another of the orders that the waits allow, so a missing one shows.
+            Bound::Host { program, runs } => program.run(runs.fetch_add(1, Ordering::Relaxed)),
+            Bound::Cuda { program, .. } => program.run()?,
+        }
+        Ok(())
+    }
+
+    /// Queues the plan in order with the work on a stream of any CUDA binding: after what is on it
+    /// now, and before what comes later. An event passes each way, and the host does not wait.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must be a live stream of the device's context.
+    #[allow(unsafe_code, reason = "the way in for a stream that cudarc does not own")]
+    pub unsafe fn run_on(&self, stream: CUstream) -> Result<()> {
+        let Bound::Cuda { program, gpu } = &self.0 else {
+            return Err(Error::Device("a program for the CPU cannot run on a stream".into()));
+        };
+        // SAFETY: the caller vouches for the stream.
+        unsafe { gpu.within(stream, || Ok(program.run()?)) }
+    }
+}

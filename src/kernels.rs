@@ -1,0 +1,55 @@
+//! The operations, and the descriptions of their operands.
+//!
+//! Each function checks its operands' shapes and adds its kernels to a [`Recording`](crate::Recording).
+//! It reads its `&` operands and writes its `&mut` ones, and all ordering follows from that.
+//!
+//! | Job | Functions |
+//! |---|---|
+//! | Attention | [`sparse_attention`] |
+//! | The indexer | [`indexer_select`], or its halves [`indexer_scores`] and [`indexer_topk`]; [`index_query`] |
+//! | Experts | [`route`], [`routed_experts`] |
+//! | Projections | [`linear`], [`swiglu`], [`rms_norm`] |
+//! | Filling caches | [`rope_table`], [`window_rows`], [`keep_rows`], [`compress`] |
+//!
+//! # Steps, slots and pages
+//!
+//! A step is a matrix of [`Row`]s, one for each token. A request has a *slot*, which numbers its
+//! window and its row of the page table, and a *page* for every [`PAGE_TOKENS`] positions. Kernels
+//! read rows and page tables on the device, so one captured graph serves every context length.
+//!
+//! # What the caller must keep
+//!
+//! Shapes are checked, but values on the device are not. A slot, position, page, pick, token or
+//! expert that is out of range makes a kernel reach outside its buffer, and the CPU panic.
+//!
+//! # Example
+//!
+//! Two requests each pick their best two index keys.
+//!
+//! ```
+//! use lockstream::kernels::{Row, indexer_topk};
+//! use lockstream::{Device, Family, Matrix, Recording, bf16};
+//!
+//! let device = Device::cpu(); // Or `Device::card(0)?`.
+//! // A key stands for four tokens, so position 15 sees four keys and position 4 sees one.
+//! let rows = [Row::run(0, 15..16, &[0])?, Row::run(1, 4..5, &[1])?].concat();
+//! let rows = Matrix::upload(&device, "rows", 1, &rows)?;
+//! let scores = Matrix::upload(&device, "scores", 4, &[1.0, 7.0, 3.0, 9.0, 2.0, 8.0, 8.0, 8.0])?;
+//! let mut picked = Matrix::zeros(&device, "picked", 2, 2)?;
+//!
+//! let mut recording = Recording::<bf16>::new(&device, Family::Decode)?;
+//! indexer_topk(&mut recording, &rows, &scores, &mut picked)?;
+//! recording.run()?;
+//! assert_eq!(picked.download(&device)?, [1, 3, 0, -1]);
+//! # Ok::<(), lockstream::Error>(())
+//! ```
+
+pub use crate::format::{
+    BlockLayout, HEAD_DIM, INDEX_DIM, INDEX_RATIO, PAGE_TOKENS, ROPE_DIM, Row, RowFormat, WINDOW,
+    WeightFormat,
+};
+pub use crate::ops::{
+    CacheRows, Choice, Experts, IndexQueries, Keys, Norm, Paged, Pooling, Routing, Weights,
+    compress, index_query, indexer_scores, indexer_select, indexer_topk, keep_rows, linear,
+    rms_norm, rope_table, route, routed_experts, sparse_attention, swiglu, window_rows,
+};

@@ -1,0 +1,57 @@
+//! The checker against the real model's lists.
+
+use std::path::Path;
+
+use lockstream::graphs::{Error, Instruction, Plan};
+use lockstream::internals::*;
+
+/// Deletes each wait in turn, and gives the buffers of the races that the checker then finds.
+fn races_without_each_wait(plan: &Plan) -> Vec<String> {
+    let (list, mut buffers) = (plan.instructions(), Vec::new());
+    let launched_on = |stream, instruction: &Instruction| match *instruction {
+        Instruction::Launch { node, stream: own, .. } if own == stream => Some(node),
+        _ => None,
+    };
+    for (at, instruction) in list.iter().enumerate() {
+        let Instruction::Wait { stream, .. } = *instruction else { continue };
+        let (before, after) = (&list[..at], &list[at + 1..]);
+        let [has_begun, goes_on] =
+            [before, after].map(|part| part.iter().any(|own| launched_on(stream, own).is_some()));
+        match plan.check_list(&[before, after].concat()) {
+            Err(Error::Race { buffer, earlier_stream, later_stream, .. }) => {
+                assert_ne!(earlier_stream, later_stream);
+                buffers.push(buffer);
+            }
+            // The other access is then in the step before, or in the step after.
+            Err(Error::NotForked { stream: own }) if own == stream && !has_begun => {}
+            Err(Error::NotJoined { .. }) if stream == 0 && !goes_on => {}
+            verdict => panic!("without {instruction:?} at {at}: {verdict:?}"),
+        }
+    }
+    buffers
+}
+
+#[test]
+fn no_wait_of_the_real_models_decode_step_can_be_deleted() {
+    let checkpoint = Checkpoint::open_dummy(Path::new("configs/flash")).unwrap();
+    let (device, capacity) = (Device::dry_gpu(188), Capacity { total: 1 << 40, free: 1 << 40 });
+    for fp8_index_keys in [false, true] {
+        let options = Options {
+            fp8_index_keys,
+            max_running_requests: Some(1),
+            chunked_prefill_size: Some(16),
+            max_total_tokens: Some(8192),
+            ..Options::default()
+        };
+        let limits = Budget::new(&device, capacity, &checkpoint, &options).unwrap().limits;
+        let blueprint = Blueprint::new(&device, &checkpoint, &options, limits, &|_| ()).unwrap();
+        let plan = blueprint.forward(Family::Decode, 1).unwrap();
+        plan.check_list(plan.instructions()).unwrap();
+        let buffers = races_without_each_wait(plan);
+        let waits =
+            plan.instructions().iter().filter(|own| matches!(own, Instruction::Wait { .. }));
+        println!("{} of {} waits prevent a race within the step", buffers.len(), waits.count());
+        assert!(buffers.len() > 4 * checkpoint.config().num_hidden_layers);
+        assert!(buffers.iter().any(|buffer| buffer.starts_with("cache")), "{buffers:?}");
+    }
+}
