@@ -6,10 +6,11 @@ venv=$cache/venv
 bindgen_version=0.73.2
 
 # The copy of the requirements is made last, so an interrupted installation starts again.
+# Arguments after the folder and the requirements go to pip.
 install_venv() {
     if ! cmp -s "$2" "$1/requirements.txt"; then
         python3 -m venv --clear "$1"
-        "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile -r "$2"
+        "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile -r "$2" "${@:3}"
         cp "$2" "$1/requirements.txt"
     fi
 }
