@@ -202,7 +202,8 @@ fn rope_scaling(keys: &Keys) -> Result<Option<Yarn>> {
     };
     scaling.fixed(if scaling.get("rope_type").is_some() { "rope_type" } else { "type" }, "yarn")?;
     Ok(Some(Yarn {
-        factor: scaling.above("factor", 0.0)?,
+        // A smaller one speeds the pairs up, until their angles overflow.
+        factor: scaling.read("factor", "a number of at least 1", |&factor| factor >= 1.0)?,
         original_max_position_embeddings: scaling.above("original_max_position_embeddings", 0.0)?,
         beta_fast: scaling.above("beta_fast", 0.0)?,
         beta_slow: scaling.above("beta_slow", 0.0)?,
