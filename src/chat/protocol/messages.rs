@@ -41,11 +41,7 @@ enum OutputFormat {
 impl Reply<Event> {
     /// Checks a body, encodes its prompt and hands it to the engine. Not for an async thread.
     pub fn start_message(model: &Model, mut fields: Fields) -> Result<Self> {
-        if let Some(stops) = fields.take::<Vec<String>>("stop_sequences")? {
-            fields.set("stop", stops);
-        }
-        let max_tokens = fields.take("max_tokens")?;
-        let drawing = Drawing::take(&mut fields, model, max_tokens)?;
+        let drawing = take_drawing(&mut fields, model)?;
         let mut chat = convert(model, fields)?;
         let generator =
             MessagesChunkGenerator::new(model.call.id(), &model.name, chat.starts_in_reasoning());
@@ -60,8 +56,18 @@ impl Reply<Event> {
 }
 
 /// The length of the prompt that the same body would make. Not for an async thread.
-pub fn count_tokens(model: &Model, fields: Fields) -> Result<usize> {
+pub fn count_tokens(model: &Model, mut fields: Fields) -> Result<usize> {
+    // Left in the body, these options would meet the library's narrower rules.
+    take_drawing(&mut fields, model)?;
     Ok(convert(model, fields)?.prompt(model)?.len())
+}
+
+fn take_drawing(fields: &mut Fields, model: &Model) -> Result<Drawing> {
+    if let Some(stops) = fields.take::<Vec<String>>("stop_sequences")? {
+        fields.set("stop", stops);
+    }
+    let max_tokens = fields.take("max_tokens")?;
+    Drawing::take(fields, model, max_tokens)
 }
 
 fn convert(model: &Model, mut fields: Fields) -> Result<Chat> {

@@ -105,6 +105,14 @@ fn count_tokens_gives_the_length_of_the_prompt() {
 }
 
 #[test]
+fn count_tokens_takes_the_options_that_a_message_takes() {
+    let (model, seen) = script::model(Vec::new(), Then::Eos);
+    let body = json!({"messages": [{"role": "user", "content": "Hi"}], "stop_sequences": [""]});
+    message(&model, body.clone()).unwrap();
+    assert_eq!(count_tokens(&model, fields(body)).unwrap(), seen.lock().unwrap().prompt.len());
+}
+
+#[test]
 fn a_last_message_of_the_assistants_is_continued() {
     let messages =
         json!([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "I"}]);
