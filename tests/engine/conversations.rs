@@ -6,6 +6,7 @@ use std::thread;
 use lockstream::internals::*;
 use serde::Deserialize;
 
+use super::gate::{Gate, wait_until};
 use super::rig::{Rig, in_mode, plain, pool_of};
 use crate::SITE;
 
@@ -78,6 +79,32 @@ fn converse(rig: &Rig, agent: usize, opening: &Case, result: &Case) -> Vec<(Requ
     turns
 }
 
+/// Whether agents pre-empt one another depends on their timing. So this asks the `later` turns again,
+/// and holds them until they fill decode's pool exactly. None can then end without another's page.
+fn crowd<'a>(rig: &Rig, later: impl Iterator<Item = &'a Request>) -> Vec<(Request, Vec<Token>)> {
+    let (gate, pool) = (Gate::default(), rig.decode_stats().pages.size());
+    let (mut held, mut left) = (Vec::new(), pool);
+    for turn in later {
+        if left == 0 {
+            break;
+        }
+        let pages = turn.prompt.len().div_ceil(PAGE_TOKENS);
+        let prompt = turn.prompt[pages.saturating_sub(left) * PAGE_TOKENS..].to_vec();
+        let request =
+            Request { prompt, max_new_tokens: Some(12), stop_ids: Vec::new(), ..turn.clone() };
+        held.push((request.clone(), rig.submit_held(request, &gate)));
+        left -= pages.min(left);
+    }
+    wait_until(|| rig.decode_stats().pages.used == pool);
+    let before = rig.total(|totals| totals.preemptions);
+    gate.open();
+    let turns = held.into_iter().map(|(request, own)| (request, own.decode.reply().unwrap().1));
+    let turns = turns.collect();
+    rig.settle();
+    assert!(rig.total(|totals| totals.preemptions) > before);
+    turns
+}
+
 fn agents_under_pressure_get_their_own_tokens(modes: &[Mode], fp8_index_keys: bool) {
     let demo = || Checkpoint::open(Path::new("demo/model")).unwrap();
     let (openings, results, agents) = (cases("open"), cases("result"), SITE.conversations);
@@ -89,7 +116,7 @@ fn agents_under_pressure_get_their_own_tokens(modes: &[Mode], fp8_index_keys: bo
         ..small.clone()
     };
     let rig = Rig::of(demo(), modes, options);
-    let turns: Vec<_> = thread::scope(|scope| {
+    let mut turns: Vec<_> = thread::scope(|scope| {
         let agent = |agent| {
             let (opening, result) = (&openings[agent % openings.len()], &results[agent % 4]);
             let rig = &rig;
@@ -99,6 +126,7 @@ fn agents_under_pressure_get_their_own_tokens(modes: &[Mode], fp8_index_keys: bo
         threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
     });
     rig.settle();
+    turns.extend(crowd(&rig, turns.iter().skip(1).step_by(3).map(|(request, _)| request)));
 
     let counts = [
         rig.total(|totals| totals.evicted_tokens),
@@ -111,7 +139,7 @@ fn agents_under_pressure_get_their_own_tokens(modes: &[Mode], fp8_index_keys: bo
 
     let plain = Engine::start(&demo(), &plain(in_mode(Mode::Unified, small)), &|_, _| ()).unwrap();
     for (turn, (request, reply)) in turns.into_iter().enumerate() {
-        assert_eq!(reply, plain.generate(request).unwrap().0, "agent {}", turn / 3);
+        assert_eq!(reply, plain.generate(request).unwrap().0, "request {turn}");
     }
 }
 
