@@ -44,6 +44,10 @@ pub enum Error {
     #[error("{node}: `{buffer}` is scratch of another recorder")]
     ForeignScratch { node: String, buffer: String },
 
+    /// A copy's two buffers differ in size.
+    #[error("{node}: `{from}` cannot be copied to `{to}`, which has another size")]
+    CopySize { node: String, from: String, to: String },
+
     /// Zero streams were asked for.
     #[error("0 streams were asked for; at least 1 is needed")]
     NoStreams,
@@ -116,6 +120,14 @@ pub enum Error {
     /// A side stream may still run when the origin stream has finished.
     #[error("stream {stream} does not join stream 0 after its last launch")]
     NotJoined { stream: usize },
+
+    /// Two collective nodes of a plan do not follow one another on one stream.
+    #[error("the collective `{later}` does not follow `{earlier}` on the same stream")]
+    CollectiveOrder { earlier: String, later: String },
+
+    /// Two plans would wait for one another at different nodes.
+    #[error("collective {position} is {own} in plan {plan}, but {first} in plan 0")]
+    OutOfStep { position: usize, plan: usize, own: String, first: String },
 
     /// A kernel could not give its function.
     #[error("{node}: no kernel to launch: {reason}")]

@@ -16,6 +16,11 @@ pub(crate) type HostFunction = Box<dyn Fn(&HostMemory<'_>) + Send + Sync>;
 pub(crate) enum Work {
     Kernel(KernelCall),
     Host(HostFunction),
+    /// Between two contiguous accesses of one size.
+    Copy {
+        from: Read<u8>,
+        to: Write<u8>,
+    },
 }
 
 pub(crate) struct Node {
@@ -24,6 +29,8 @@ pub(crate) struct Node {
     pub name: String,
     pub accesses: Vec<Access>,
     pub work: Work,
+    /// Its tag, if other plans must reach the same node in the same order.
+    pub lockstep: Option<u64>,
 }
 
 impl Node {
@@ -35,7 +42,7 @@ impl Node {
     pub fn kernel(&self) -> Option<&KernelCall> {
         match &self.work {
             Work::Kernel(call) => Some(call),
-            Work::Host(_) => None,
+            Work::Host(_) | Work::Copy { .. } => None,
         }
     }
 

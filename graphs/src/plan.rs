@@ -1,7 +1,7 @@
 //! A checked list of instructions, and its binding to real addresses.
 
 use crate::buffer::ALIGN;
-use crate::check::{Location, check};
+use crate::check::{Location, check, check_across};
 use crate::node::Node;
 use crate::schedule::{Placement, Schedule};
 use crate::{Buffer, Error, Result};
@@ -138,6 +138,16 @@ impl Plan {
                 }
             }
         })
+    }
+
+    /// Checks that plans which wait for one another all have the same
+    /// [collectives](crate::NodeBuilder::in_lockstep), in the same order.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfStep`], with the first that differs.
+    pub fn check_lockstep<'a>(plans: impl IntoIterator<Item = &'a Self>) -> Result<()> {
+        check_across(plans.into_iter().map(|plan| plan.nodes.as_slice()))
     }
 
     /// Deletes an instruction and keeps the checker away, so that a test can show what it prevents.

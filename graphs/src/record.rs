@@ -47,13 +47,15 @@ impl Recorder {
         buffer
     }
 
-    /// Starts a node. It is recorded by [`NodeBuilder::kernel`] or [`NodeBuilder::host`].
+    /// Starts a node. It is recorded by [`NodeBuilder::kernel`], [`NodeBuilder::host`] or
+    /// [`NodeBuilder::copy`].
     pub fn node(&mut self, name: &str) -> NodeBuilder<'_> {
         NodeBuilder {
             recorder: self,
             id: unique_id(),
             name: name.to_owned(),
             accesses: Vec::new(),
+            lockstep: None,
             refusal: None,
         }
     }
@@ -70,12 +72,13 @@ impl Recorder {
 }
 
 /// A node whose accesses are being declared.
-#[must_use = "a node is recorded only by `kernel` or `host`"]
+#[must_use = "a node is recorded only by `kernel`, `host` or `copy`"]
 pub struct NodeBuilder<'a> {
     recorder: &'a mut Recorder,
     id: u64,
     name: String,
     accesses: Vec<Access>,
+    lockstep: Option<u64>,
     refusal: Option<Error>,
 }
 
@@ -88,6 +91,14 @@ impl NodeBuilder<'_> {
     /// Declares that the node writes some or all of `buffer`. It may also read it.
     pub fn write<T: Pod>(&mut self, buffer: &mut Buffer) -> Write<T> {
         Write(self.declare::<T>(buffer, true), PhantomData)
+    }
+
+    /// Makes the node part of a collective: work in which several plans wait for one another.
+    ///
+    /// A plan's collective nodes run on one stream, in recording order. [`Plan::check_lockstep`]
+    /// compares their names and tags across plans, so the tag should be the size of the message.
+    pub fn in_lockstep(&mut self, tag: u64) {
+        self.lockstep = Some(tag);
     }
 
     /// Records the node as a launch of `kernel`.
@@ -117,6 +128,26 @@ impl NodeBuilder<'_> {
     /// As for [`kernel`](Self::kernel).
     pub fn host(self, run: impl Fn(&HostMemory<'_>) + Send + Sync + 'static) -> Result<()> {
         self.record(Work::Host(Box::new(run)))
+    }
+
+    /// Records the node as a copy. On a GPU it takes a copy engine and no multiprocessor, and
+    /// either buffer may be pinned host memory or another card's.
+    ///
+    /// # Errors
+    ///
+    /// As for [`kernel`](Self::kernel); [`Error::Strided`]; and [`Error::CopySize`].
+    ///
+    /// # Panics
+    ///
+    /// If a token is another node's.
+    pub fn copy(self, from: Read<u8>, to: Write<u8>) -> Result<()> {
+        let [source, target] =
+            [from.0, to.0].map(|token| &self.accesses[token.index_in(self.id, &self.name)].buffer);
+        if source.contiguous_range()?.len() != target.contiguous_range()?.len() {
+            let (from, to) = (format!("{source:?}"), format!("{target:?}"));
+            return Err(Error::CopySize { node: self.name, from, to });
+        }
+        self.record(Work::Copy { from, to })
     }
 
     fn declare<T>(&mut self, buffer: &Buffer, writes: bool) -> Token {
@@ -151,11 +182,11 @@ impl NodeBuilder<'_> {
     }
 
     fn record(self, work: Work) -> Result<()> {
-        let Self { recorder, id, name, accesses, refusal } = self;
+        let Self { recorder, id, name, accesses, lockstep, refusal } = self;
         if let Some(error) = refusal {
             return Err(error);
         }
-        recorder.nodes.push(Node { id, name, accesses, work });
+        recorder.nodes.push(Node { id, name, accesses, work, lockstep });
         Ok(())
     }
 }

@@ -4,6 +4,7 @@
 //! the declared accesses, where they lie, and the list.
 
 mod footprint;
+mod lockstep;
 mod order;
 
 use std::collections::HashMap;
@@ -11,6 +12,7 @@ use std::collections::HashMap;
 use crate::node::{Access, Node};
 use crate::{Error, Instruction, Result};
 pub(crate) use footprint::Footprint;
+pub(crate) use lockstep::check_across;
 use order::Order;
 
 /// Where an access starts. Addresses in different spaces never meet.
@@ -33,6 +35,7 @@ pub(crate) fn check(
     locate: impl Fn(usize, usize) -> Location,
 ) -> Result<()> {
     let order = Order::replay(nodes, list)?;
+    lockstep::check_within(nodes, &order)?;
     let mut uses = Vec::new();
     let mut last_user = HashMap::new();
     for (node, Node { accesses, .. }) in nodes.iter().enumerate() {

@@ -10,44 +10,75 @@ use std::sync::{Arc, Mutex, PoisonError};
 use cudarc::driver::{CudaGraph, CudaStream, DriverError, sys};
 
 use super::failed_to;
-use crate::node::Node;
+use crate::node::{Node, Work};
 use crate::{Addresses, Error, Geometry, Result};
 
-/// A kernel with its parameters built. It must not outlive the node that it was made from.
-pub(super) struct Launch {
+/// A node that is ready to issue. It must not outlive the node that it was made from.
+pub(super) enum Launch {
+    Kernel(BoundKernel),
+    Copy { from: u64, to: u64, bytes: usize },
+}
+
+impl Launch {
+    pub fn new(node: &Node, addresses: Vec<u64>) -> Result<Self> {
+        let name = || node.name.clone();
+        match &node.work {
+            Work::Kernel(call) => {
+                let function = call
+                    .kernel
+                    .function()
+                    .map_err(|reason| Error::Kernel { node: name(), reason })?;
+                let params = (call.params)(&Addresses::new(node, addresses));
+                Ok(Self::Kernel(BoundKernel { function, geometry: call.geometry, params }))
+            }
+            Work::Copy { from, to } => {
+                let [from, to] = [from.0, to.0].map(|token| node.index_of(token));
+                let bytes = node.accesses[from].buffer.bytes();
+                Ok(Self::Copy { from: addresses[from], to: addresses[to], bytes })
+            }
+            Work::Host(_) => {
+                Err(Error::WrongDevice { node: name(), device: "CUDA", recorded: "host function" })
+            }
+        }
+    }
+
+    /// Puts the node called `name` on `stream`, whose context must be current.
+    pub fn issue(&self, name: &str, stream: &CudaStream, dependent: bool) -> Result<()> {
+        match *self {
+            Self::Kernel(ref kernel) => {
+                kernel.issue(stream, dependent).map_err(|cause| Error::Driver {
+                    action: format!("launch `{name}` with {:?}", kernel.geometry),
+                    cause,
+                })
+            }
+            Self::Copy { from, to, bytes } => {
+                // SAFETY: both ranges are declared accesses of this size. The checker has ordered
+                // them, and the program keeps their memory alive until its streams are idle.
+                let queued = unsafe { sys::cuMemcpyAsync(to, from, bytes, stream.cu_stream()) };
+                queued.result().map_err(|cause| Error::Driver {
+                    action: format!("copy {bytes} bytes for `{name}`"),
+                    cause,
+                })
+            }
+        }
+    }
+}
+
+/// A kernel with its parameters built.
+pub(super) struct BoundKernel {
     function: sys::CUfunction,
-    pub geometry: Geometry,
+    geometry: Geometry,
     params: Box<dyn Any>,
 }
 
 // SAFETY: a function handle is valid on every thread. The parameters are `Copy`, so they have no
 // destructor, and nothing but the driver looks at them again, as bytes.
-unsafe impl Send for Launch {}
+unsafe impl Send for BoundKernel {}
 // SAFETY: as above, and neither is ever changed.
-unsafe impl Sync for Launch {}
+unsafe impl Sync for BoundKernel {}
 
-impl Launch {
-    pub fn new(node: &Node, addresses: Vec<u64>) -> Result<Self> {
-        let name = || node.name.clone();
-        let Some(call) = node.kernel() else {
-            return Err(Error::WrongDevice {
-                node: name(),
-                device: "CUDA",
-                recorded: "host function",
-            });
-        };
-        let function =
-            call.kernel.function().map_err(|reason| Error::Kernel { node: name(), reason })?;
-        let params = (call.params)(&Addresses::new(node, addresses));
-        Ok(Self { function, geometry: call.geometry, params })
-    }
-
-    /// Launches the kernel on `stream`, whose context must be current.
-    pub fn issue(
-        &self,
-        stream: &CudaStream,
-        dependent: bool,
-    ) -> std::result::Result<(), DriverError> {
+impl BoundKernel {
+    fn issue(&self, stream: &CudaStream, dependent: bool) -> std::result::Result<(), DriverError> {
         let mut attribute = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: [0; 4],

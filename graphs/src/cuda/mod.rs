@@ -111,12 +111,7 @@ impl CudaProgram {
             let stream = self.streams.get(instruction.stream());
             match *instruction {
                 Instruction::Launch { node, dependent, .. } => {
-                    let launch = &self.launches[node];
-                    launch.issue(stream, dependent).map_err(|cause| {
-                        let name = self.plan.node_name(node);
-                        let action = format!("launch `{name}` with {:?}", launch.geometry);
-                        Error::Driver { action, cause }
-                    })?;
+                    self.launches[node].issue(self.plan.node_name(node), stream, dependent)?;
                 }
                 Instruction::Record { event, .. } => {
                     self.events[event].record(stream).map_err(failed_to("record an event"))?;

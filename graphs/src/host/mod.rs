@@ -72,15 +72,16 @@ impl HostProgram {
             self.claim.hold().expect("this thread already holds memory that the program uses");
         for index in Interleaving::new(&self.plan, seed) {
             let node = &self.plan.nodes[index];
-            let Work::Host(function) = &node.work else {
-                unreachable!("a plan with kernels is never bound to the host")
-            };
             #[allow(unsafe_code, reason = "this is where the lock and the addresses meet")]
             // SAFETY: the plan and `_arena` keep the memory at these addresses alive, and `hold`
             // keeps every other user from it. Nodes run one at a time, and both the recorder and
             // the checker refuse a node whose write overlaps another of its accesses.
             let memory = unsafe { HostMemory::new(node, &self.addresses[index]) };
-            function(&memory);
+            match node.work {
+                Work::Host(ref function) => function(&memory),
+                Work::Copy { from, to } => memory.write(to).copy_from_slice(memory.read(from)),
+                Work::Kernel(_) => unreachable!("a plan with kernels is never bound to the host"),
+            }
         }
         drop(hold);
     }

@@ -55,16 +55,31 @@ pub(crate) struct Schedule {
     slots: Vec<Slot>,
     /// The last node of each stream.
     tails: Vec<Option<usize>>,
+    /// The stream of the collective nodes. Unless it is the origin, they have it to themselves.
+    collectives: usize,
 }
 
 impl Schedule {
     pub fn new(nodes: &[Node], streams: usize) -> Self {
-        let predecessors = edges::predecessors(nodes);
+        let mut predecessors = edges::predecessors(nodes);
+        let in_lockstep =
+            Vec::from_iter((0..nodes.len()).filter(|&at| nodes[at].lockstep.is_some()));
+        for pair in in_lockstep.windows(2) {
+            if !predecessors[pair[1]].contains(&pair[0]) {
+                predecessors[pair[1]].push(pair[0]);
+            }
+        }
         let chains = Chains::new(&predecessors);
         let tails = vec![None; streams.min(nodes.len()).max(1)];
-        let mut schedule = Self { slots: Vec::with_capacity(nodes.len()), tails };
+        // Off the critical path, a collective is meant to run beside it.
+        let critical = in_lockstep.iter().all(|&node| chains.is_critical(node));
+        let collectives = if critical { 0 } else { tails.len() - 1 };
+        let mut schedule = Self { slots: Vec::with_capacity(nodes.len()), tails, collectives };
         for (node, predecessors) in predecessors.iter().enumerate() {
-            let stream = schedule.choose_stream(node, predecessors, &chains);
+            let stream = match nodes[node].lockstep {
+                Some(_) => collectives,
+                None => schedule.choose_stream(node, predecessors, &chains),
+            };
             schedule.slots.push(schedule.slot_on(stream, predecessors));
             schedule.tails[stream] = Some(node);
         }
@@ -140,7 +155,8 @@ impl Schedule {
             (fit, tail)
         };
         let first = usize::from(node < chains.critical_end());
-        (first..self.tails.len()).min_by_key(|&stream| cost(stream)).unwrap_or(0)
+        let end = self.tails.len() - usize::from(self.collectives > 0);
+        (first..end).min_by_key(|&stream| cost(stream)).unwrap_or(0)
     }
 
     /// The slot at the end of `stream` for a node that follows `predecessors`.

@@ -2,6 +2,7 @@
 
 mod buckets;
 mod buffers;
+mod collectives;
 mod host;
 mod picture;
 mod recording;
