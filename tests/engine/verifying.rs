@@ -51,14 +51,16 @@ fn with_fault(
 
 pub fn verify_passes_a_sound_engine_and_soaks_it() {
     let options = Options { multi_stream: false, ..Options::default() };
-    let lines = run(options, Settings { soak: Duration::from_millis(1), ..SHORT });
+    // The second of these finds their opening on the device. A third might have pushed it to the host.
+    let two = Settings { conversations: Some(2), ..SHORT };
+    let lines = run(options, Settings { soak: Duration::from_millis(1), ..two });
     assert_eq!(failures(&lines), [""; 0]);
     assert_eq!(line(&lines, "streams").outcome, Outcome::Skipped);
     assert_eq!(line(&lines, "host cache").outcome, Outcome::Idle);
     for check in ["batching", "disaggregation"] {
         assert_eq!(line(&lines, check).outcome, Outcome::Passed, "{check}");
     }
-    assert!(line(&lines, "soak").detail.contains("3 hand-overs"));
+    assert!(line(&lines, "soak").detail.contains("2 hand-overs"));
 }
 
 /// Deletes each wait of the indexer's scores, which are for the step's own index keys.
