@@ -29,6 +29,12 @@
 // Attention takes keys in tiles of this many.
 #define KEY_TILE 32
 
+// The most ranks that share a model, and the blocks of a collective on each. A mailbox begins with
+// a word for each block of each rank, and its messages follow from MAILBOX_HEADER bytes on.
+#define MAX_RANKS 8
+#define MEETING_BLOCKS 16
+#define MAILBOX_HEADER 512
+
 typedef unsigned short bf16;
 
 /// One token of a step. The rows of one request are adjacent and in order: a run.
@@ -295,6 +301,36 @@ struct ExpertSumParams {
   const int* ids;
   const bf16* routed;
   bf16* out;
+};
+
+/// Rows of `width` values, of which `values` in all are the sums.
+struct Terms {
+  const bf16* terms;
+  const bf16* extra;
+  int width;
+  int values;
+};
+
+struct AddTermsParams {
+  struct Terms sum;
+  bf16* out;
+};
+
+struct AllReduceParams {
+  struct Terms sum;
+  bf16* out;
+  unsigned char* mailboxes[MAX_RANKS];
+  unsigned* epochs;
+  unsigned* halt;
+  unsigned long long patience;
+  int message_bytes;
+  int rank;
+};
+
+struct JoinColumnsParams {
+  const float* parts;
+  float* out;
+  int width;
 };
 
 struct GatherDrawsParams {

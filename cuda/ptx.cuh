@@ -8,6 +8,12 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 
+__device__ inline u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
 #ifdef TRACED
 // When each launch got past its wait, in nanoseconds; `trace[0]` counts them.
 extern "C" {
@@ -16,8 +22,7 @@ __device__ u64 trace[TRACE_LENGTH];
 
 __device__ inline void note_start() {
   if (threadIdx.x | blockIdx.x | blockIdx.y) return;
-  u64 now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  const u64 now = nanoseconds();
   const u64 entry = atomicAdd(trace, 1) + 1;
   if (entry < TRACE_LENGTH) trace[entry] = now;
 }
@@ -174,4 +179,24 @@ __device__ inline void prefetch(const void* line) {
 // The same for a multiple of 16 bytes.
 __device__ inline void prefetch(const void* start, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+}
+
+// Accesses that meet those of other cards and of the host. None is served from this SM's cache.
+__device__ inline uint4 load_fresh(const void* from) {
+  uint4 out;
+  asm volatile("ld.relaxed.sys.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(out.x), "=r"(out.y), "=r"(out.z), "=r"(out.w)
+               : "l"(from)
+               : "memory");
+  return out;
+}
+
+__device__ inline u32 load_acquire(const u32* from) {
+  u32 out;
+  asm volatile("ld.acquire.sys.global.u32 %0, [%1];" : "=r"(out) : "l"(from) : "memory");
+  return out;
+}
+
+__device__ inline void store_release(u32* to, u32 value) {
+  asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
 }

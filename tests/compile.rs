@@ -11,7 +11,8 @@ use rayon::prelude::*;
 /// An H200's, and an RTX PRO 6000's. Tiles follow the number of multiprocessors.
 const CARDS: [(&str, usize); 2] = [("sm_90a", 132), ("sm_120f", 188)];
 
-/// The kernels of every bucket of Flash, with both formats of experts and of index keys.
+/// The kernels of every bucket of Flash, on any number of ranks, with both formats of experts and of
+/// index keys.
 fn real_kernels(multiprocessors: usize) -> BTreeSet<KernelSpec> {
     let device = Device::dry_gpu(multiprocessors);
     let mut config = Checkpoint::open_dummy(Path::new("configs/flash")).unwrap().config().clone();
@@ -21,10 +22,13 @@ fn real_kernels(multiprocessors: usize) -> BTreeSet<KernelSpec> {
     for other_formats in [false, true] {
         config.nvfp4_experts = other_formats;
         let checkpoint = Checkpoint::dummy(config.clone());
-        let options = Options { fp8_index_keys: other_formats, ..Options::default() };
+        let mut options = Options { fp8_index_keys: other_formats, ..Options::default() };
         let capacity = Capacity { total: 96 << 30, free: 96 << 30 };
-        let limits = Budget::new(&device, capacity, &checkpoint, &options).unwrap().limits;
-        Blueprint::new(&device, &checkpoint, &options, limits, &|_| ()).unwrap();
+        for ranks in [1, 2, 4, 8] {
+            options.parallelism.ranks = ranks;
+            let limits = Budget::new(&device, capacity, &checkpoint, &options).unwrap().limits;
+            Blueprint::new(&device, &checkpoint, &options, limits, &|_| ()).unwrap();
+        }
     }
     record_what_only_benchmarks_use(&device).unwrap();
     record_what_only_handovers_use(&device).unwrap();

@@ -8,7 +8,7 @@ use half::bf16;
 
 use super::{Stopwatch, median};
 use crate::cache::Cache;
-use crate::device::{Device, KernelSpec, Matrix, Program};
+use crate::device::{Device, KernelSpec, Matrix, Program, Share};
 use crate::engine::Options;
 use crate::error::{Error, Result};
 use crate::format::{Draw, Drawn, Family, PAGE_TOKENS, Row};
@@ -64,7 +64,7 @@ impl Rig {
             )));
         }
         let mut rig = Self {
-            model: Model::load(device, checkpoint, &|_| ())?,
+            model: Model::load(device, checkpoint, Share::WHOLE, &|_| ())?,
             cache: Cache::allocate(
                 device,
                 options.cache_layout(config),
@@ -128,7 +128,7 @@ impl Rig {
 
         let mut rec = Recording::<bf16>::new(device, family)?;
         let mut logits = rec.scratch("logits", requests, self.model.config().vocab_size);
-        self.model.forward(&mut rec, (&rows, &draws), &mut self.cache, &mut logits)?;
+        self.model.forward(&mut rec, (&rows, &draws), &mut self.cache, None, &mut logits)?;
         ops::sample(&mut rec, &draws, (&logits, None), &mut drawn, &mut self.cache.last_drawn)?;
         let program = device.bind_alone(rec.finish(&options.ordering())?, options.cuda_graph)?;
         Ok(Timed { program, rows, drawn, runs: 0 })

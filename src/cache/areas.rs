@@ -1,6 +1,7 @@
 //! The memory behind the pools, and copies from one area to another.
 
 use std::fmt;
+use std::iter::repeat;
 use std::sync::Arc;
 
 use super::{Cache, CacheLayout, Lease, Unit};
@@ -83,61 +84,70 @@ impl fmt::Debug for Probe {
     }
 }
 
-/// All of a worker's areas, reached through a queue that runs beside its steps.
+/// All of a worker's areas, reached through queues that run beside its steps.
 ///
-/// Nothing but leases orders that queue against the steps, so name only units that you hold.
+/// Every rank has the same bytes in its areas, so the host keeps one copy, and only the first rank
+/// is read. Nothing but leases orders the queues against the steps, so name only units that you hold.
 pub struct Areas {
-    device: Device,
     layout: CacheLayout,
-    /// In the order of [`Area`].
-    rows: [Matrix<u8>; 6],
+    ranks: Vec<Replica>,
     probe: Option<Probe>,
 }
 
+struct Replica {
+    queue: Device,
+    /// In the order of [`Area`].
+    rows: [Matrix<u8>; 6],
+}
+
 impl Areas {
-    /// Adds the areas in host memory to those of `cache`.
+    /// Adds the areas in host memory to those of each rank's cache.
     pub fn allocate(
-        device: &Device,
-        cache: &Cache,
+        caches: &[(Device, Cache)],
         tiers: Tiers,
         probe: Option<Probe>,
     ) -> Result<Self> {
-        let layout = cache.layout().clone();
-        let host = |name, rows, cols| Matrix::on_host(device, name, rows, cols);
-        let rows = [
-            cache.pages.share(),
-            cache.slots.share(),
-            cache.snapshots.share(),
-            host("host pages", tiers.host_pages, layout.page_bytes())?,
-            host("host snapshots", tiers.host_snapshots, layout.snapshot_bytes())?,
-            host("pre-empted pages", tiers.swap_pages, layout.page_bytes())?,
-        ];
-        // The cache is zeroed on the steps' queue, which must not overtake a copy.
-        device.synchronize()?;
-        Ok(Self { device: device.side_queue()?, layout, rows, probe })
+        let (first, layout) = (&caches[0].0, caches[0].1.layout().clone());
+        let host = |name, rows, cols| Matrix::on_host(first, name, rows, cols);
+        let pages = host("host pages", tiers.host_pages, layout.page_bytes())?;
+        let snapshots = host("host snapshots", tiers.host_snapshots, layout.snapshot_bytes())?;
+        let swap = host("pre-empted pages", tiers.swap_pages, layout.page_bytes())?;
+        let replica = |(device, own): &(Device, Cache)| {
+            // The cache is zeroed on the steps' queue, which must not overtake a copy.
+            device.synchronize()?;
+            let rows = [&own.pages, &own.slots, &own.snapshots, &pages, &snapshots, &swap];
+            Ok(Replica { queue: device.side_queue()?, rows: rows.map(Matrix::share) })
+        };
+        Ok(Self { ranks: caches.iter().map(replica).collect::<Result<_>>()?, layout, probe })
     }
 
-    /// The same memory through another queue, for another thread.
+    /// The same memory through other queues, for another thread.
     pub fn fork(&self) -> Result<Self> {
-        let rows = self.rows.each_ref().map(Matrix::share);
-        Ok(Self {
-            device: self.device.side_queue()?,
-            layout: self.layout.clone(),
-            rows,
-            probe: self.probe.clone(),
-        })
+        let fork = |own: &Replica| Ok(own.through(own.queue.side_queue()?));
+        Ok(self.with(self.ranks.iter().map(fork).collect::<Result<_>>()?))
     }
 
+    /// Each rank's areas alone, through the same queues.
+    pub fn by_rank(&self) -> impl Iterator<Item = Self> {
+        self.ranks.iter().map(|own| self.with(vec![own.through(own.queue.clone())]))
+    }
+
+    fn with(&self, ranks: Vec<Replica>) -> Self {
+        Self { ranks, layout: self.layout.clone(), probe: self.probe.clone() }
+    }
+
+    /// The first rank's queue.
     pub fn device(&self) -> &Device {
-        &self.device
+        &self.ranks[0].queue
     }
 
     pub fn layout(&self) -> &CacheLayout {
         &self.layout
     }
 
+    /// On the first rank.
     pub fn rows(&self, area: Area) -> Matrix<u8> {
-        self.rows[area as usize].share()
+        self.ranks[0].rows(area)
     }
 
     pub fn probe(&self, point: Point, area: Area, units: &[u32]) {
@@ -150,16 +160,51 @@ impl Areas {
 
     /// Sets every bit of some units, which is a NaN in each of the cache's formats.
     pub fn poison(&self, area: Area, units: &[u32]) -> Result<()> {
-        let rows = self.rows(area);
-        let ones = vec![0xff; rows.cols()];
-        let row = |&unit: &u32| rows.view(unit as usize..unit as usize + 1);
-        units.iter().try_for_each(|unit| self.device.write(row(unit).buffer_mut(), &ones))
+        let ones = vec![0xff; self.rows(area).cols()];
+        for (own, &unit) in self.holders(area).iter().flat_map(|own| repeat(own).zip(units)) {
+            let mut row = own.rows(area).view(unit as usize..unit as usize + 1);
+            own.queue.write(row.buffer_mut(), &ones)?;
+        }
+        Ok(())
     }
 
-    /// Makes the copies from the areas of `source`, which may be another card's, and waits for them.
+    /// Makes the copies from the areas of `source`, which may be on other cards, and waits for them.
     pub fn copy_from(&self, source: &Self, copies: &Copies) -> Result<()> {
-        let (from, mut to) = (source.rows(copies.from), self.rows(copies.to));
-        self.device.copy_rows(&from, &mut to, &copies.units)?;
-        self.device.synchronize()
+        copy(source.ranks.iter().cycle().zip(self.holders(copies.to)), copies)
     }
+
+    /// Gives the other ranks what has been written to some of the first one's units.
+    pub fn spread(&self, area: Area, units: &[u32]) -> Result<()> {
+        let units = units.iter().map(|&unit| (unit, unit)).collect();
+        copy(repeat(&self.ranks[0]).zip(&self.ranks[1..]), &Copies { from: area, to: area, units })
+    }
+
+    /// A rank for each copy that there is of an area.
+    fn holders(&self, area: Area) -> &[Replica] {
+        match area {
+            Area::Pages | Area::Slots | Area::Snapshots => &self.ranks,
+            Area::HostPages | Area::HostSnapshots | Area::SwapPages => &self.ranks[..1],
+        }
+    }
+}
+
+impl Replica {
+    fn rows(&self, area: Area) -> Matrix<u8> {
+        self.rows[area as usize].share()
+    }
+
+    fn through(&self, queue: Device) -> Self {
+        Self { queue, rows: self.rows.each_ref().map(Matrix::share) }
+    }
+}
+
+/// Makes the copies between each pair of ranks, all at once. Even after an error none is left running.
+fn copy<'a>(
+    pairs: impl Iterator<Item = (&'a Replica, &'a Replica)> + Clone,
+    Copies { from, to, units }: &Copies,
+) -> Result<()> {
+    let queued = pairs.clone().try_for_each(|(source, target)| {
+        target.queue.copy_rows(&source.rows(*from), &mut target.rows(*to), units)
+    });
+    pairs.map(|(_, target)| target.queue.synchronize()).fold(queued, Result::and)
 }

@@ -197,6 +197,18 @@ impl Cache {
         })
     }
 
+    /// A second handle to the same memory.
+    pub fn share(&self) -> Self {
+        Self {
+            layout: self.layout.clone(),
+            pages: self.pages.share(),
+            slots: self.slots.share(),
+            snapshots: self.snapshots.share(),
+            page_table: self.page_table.share(),
+            last_drawn: self.last_drawn.share(),
+        }
+    }
+
     pub fn layout(&self) -> &CacheLayout {
         &self.layout
     }

@@ -14,5 +14,5 @@ pub use pool::{
     HostPage, HostSnapshot, Lease, Page, Pool, Slot, Snapshot, SwapPage, Unit, Usage, numbers,
 };
 pub use prefix::{Held, Hit, Load, PrefixCache, WriteBack};
-pub use summer::Summer;
+pub use summer::{Summer, on_rank};
 pub use tree::Prefix;

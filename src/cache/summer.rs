@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::format::{Extent, Family};
 use crate::ops::{self, Recording};
 
-/// Sums each component of an area's units, on the queue of its [`Areas`].
+/// Sums each component of an area's units, on one rank and on its queue.
 pub struct Summer {
     components: Vec<Component>,
     program: Program,
@@ -20,13 +20,15 @@ pub struct Summer {
 }
 
 impl Summer {
-    /// For pages or slots, `most` in a launch. `None` for the pages of a model in which no layer
-    /// compresses, since they are empty.
-    pub fn new(areas: &Areas, area: Area, most: usize) -> Result<Option<Self>> {
+    /// One for each rank, for pages or slots, `most` in a launch. There is none for the pages of a
+    /// model in which no layer compresses, since they are empty.
+    pub fn for_each_rank(areas: &Areas, area: Area, most: usize) -> Result<Vec<Self>> {
+        let is_empty = components(areas.layout(), area).is_empty();
+        areas.by_rank().filter(|_| !is_empty).map(|own| Self::new(&own, area, most)).collect()
+    }
+
+    fn new(areas: &Areas, area: Area, most: usize) -> Result<Self> {
         let (device, components) = (areas.device(), components(areas.layout(), area));
-        if components.is_empty() {
-            return Ok(None);
-        }
         let extents: Vec<_> = components.iter().map(|component| component.extent).collect();
         let extents = Matrix::upload(device, "components", 1, &extents)?;
         let units = Matrix::zeros(device, "summed units", most, 1)?;
@@ -36,17 +38,17 @@ impl Summer {
         // It follows a copy and not a kernel, and its queue has one stream.
         let mut ordering = lockstream_graphs::Options::default();
         (ordering.streams, ordering.dependent_launch) = (1, false);
-        Ok(Some(Self {
+        Ok(Self {
             program: device.bind_alone(rec.finish(&ordering)?, false)?,
             outgoing: Staging::new(device, units.buffer().bytes())?,
             incoming: Staging::new(device, sums.buffer().bytes())?,
             components,
             units,
             sums,
-        }))
+        })
     }
 
-    /// The device memory that [`Self::new`] takes.
+    /// The device memory that one takes.
     pub fn bytes(layout: &CacheLayout, area: Area, most: usize) -> usize {
         let for_component = size_of::<Extent>() + most * size_of::<u64>();
         components(layout, area).len() * for_component + most * size_of::<i32>()
@@ -77,4 +79,9 @@ impl Summer {
 
 fn components(layout: &CacheLayout, area: Area) -> Vec<Component> {
     if area == Area::Slots { layout.slot_components() } else { layout.page_components() }
+}
+
+/// The end of a message about a fault on one of so many ranks.
+pub fn on_rank(rank: usize, ranks: usize) -> String {
+    if ranks > 1 { format!(" on rank {rank}") } else { String::new() }
 }

@@ -8,8 +8,7 @@ use clap::builder::RangedU64ValueParser;
 use super::Outcome;
 use super::launch::Launch;
 use crate::bench::{Rig, Stopwatch, median};
-use crate::device::Device;
-use crate::engine::{Budget, DeviceChoice, Options};
+use crate::engine::{Budget, DeviceChoice, Options, pick_device};
 use crate::error::Result;
 
 /// Timed runs behind each median.
@@ -40,7 +39,14 @@ pub fn run(args: &Args) -> Outcome {
                 .into(),
         );
     }
-    let device = Device::card(options.base_gpu_id)?;
+    if options.parallelism.ranks != 1 {
+        return Err(
+            "bench times one rank, so it takes no --tp-size; configs/flash-quarter has the \
+                    shapes of one in four"
+                .into(),
+        );
+    }
+    let device = pick_device(&Options { device: DeviceChoice::Cuda, ..options.clone() })?;
     let (checkpoint, watch) = (args.launch.source()?.checkpoint, Stopwatch::new(&device)?);
     // Refuses what a server would refuse, before the weights are loaded.
     Budget::new(&device, device.capacity()?, &checkpoint, &options)?;

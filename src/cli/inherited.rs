@@ -9,7 +9,7 @@ type Rule = (&'static str, &'static [&'static str], &'static str);
 
 /// The value of a flag that is given without one.
 const BARE: &str = "";
-const ONE_CARD: &str = "a worker runs on one card; splitting a model over several is not built yet";
+const ONE_SPLIT: &str = "a model is split only by --tp-size, over the cards of one machine";
 const OWN_KERNELS: &str = "there is one implementation, which is Lockstream's own";
 const NO_DRAFTS: &str = "speculative decoding is not built";
 const SWITCH: &str = "it takes no value";
@@ -30,16 +30,15 @@ const RULES: &[Rule] = &[
     ("hicache-write-policy", &["write_through"], "every cached page is copied to the host"),
     ("schedule-policy", &["fcfs"], "requests are admitted in the order of their arrival"),
     ("grammar-backend", &["llguidance"], "no other is built in"),
-    ("tp-size tp tensor-parallel-size", &["1"], ONE_CARD),
-    ("ep-size ep expert-parallel-size", &["1"], ONE_CARD),
-    ("pp-size pipeline-parallel-size", &["1"], ONE_CARD),
-    ("nnodes", &["1"], ONE_CARD),
-    ("node-rank", &["0"], ONE_CARD),
-    ("dist-init-addr", &[], ONE_CARD),
-    ("enable-dp-attention", &[], ONE_CARD),
-    ("dp-size dp data-parallel-size", &["1"], "start a server for each card, behind a router"),
+    ("ep-size ep expert-parallel-size", &["1"], ONE_SPLIT),
+    ("pp-size pipeline-parallel-size", &["1"], ONE_SPLIT),
+    ("nnodes", &["1"], ONE_SPLIT),
+    ("node-rank", &["0"], ONE_SPLIT),
+    ("dist-init-addr", &[], ONE_SPLIT),
+    ("enable-dp-attention", &[], ONE_SPLIT),
+    ("dp-size dp data-parallel-size", &["1"], "start several servers behind a router"),
     ("moe-runner-backend", &["auto"], OWN_KERNELS),
-    ("moe-a2a-backend", &["none"], ONE_CARD),
+    ("moe-a2a-backend", &["none"], ONE_SPLIT),
     ("attention-backend", &[], OWN_KERNELS),
     ("sampling-backend", &[], OWN_KERNELS),
     ("hicache-io-backend", &[], OWN_KERNELS),

@@ -5,7 +5,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::source::Source;
 use crate::chat::{Generation, Model};
-use crate::engine::{DeviceChoice, Engine, Options};
+use crate::device::Route;
+use crate::engine::{DeviceChoice, Engine, Options, Parallelism};
 use crate::error::Result;
 use crate::model::Checkpoint;
 
@@ -21,9 +22,18 @@ pub struct Launch {
     /// Where the model runs; `auto` takes the GPU if one is usable
     #[arg(long, default_value = "auto")]
     device: Device,
-    /// The card to run on, among those that CUDA shows
+    /// The first card to run on, among those that CUDA shows
     #[arg(long, default_value_t = 0, value_name = "INDEX")]
     base_gpu_id: usize,
+    /// The ranks that split the model, each on a card of its own: 1, 2, 4 or 8
+    #[arg(long, visible_aliases = ["tp", "tensor-parallel-size"], default_value_t = 1, value_name = "COUNT")]
+    tp_size: usize,
+    /// Each rank's card, which may repeat; in `local` mode, decode's may follow prefill's
+    #[arg(long, value_delimiter = ',', conflicts_with = "base_gpu_id", value_name = "INDEX,...")]
+    gpu_ids: Vec<usize>,
+    /// Let the ranks exchange results through host memory, without trying peer access
+    #[arg(long)]
+    disable_peer_access: bool,
     /// The precision of activations; `float32` rounds nothing, and runs on the CPU only
     #[arg(long, default_value = "auto")]
     dtype: Dtype,
@@ -151,6 +161,12 @@ impl Launch {
             cuda_graph_max_bs: self.cuda_graph_max_bs_decode,
             multi_stream: !self.disable_multi_stream,
             dependent_launch: !self.disable_dependent_launch,
+            parallelism: Parallelism {
+                ranks: self.tp_size,
+                gpu_ids: self.gpu_ids.clone(),
+                route: if self.disable_peer_access { Route::HostMemory } else { Route::PeerMemory },
+                ..Parallelism::default()
+            },
             ..Options::default()
         }
     }

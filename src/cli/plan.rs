@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use super::{Outcome, serve, serving};
 use crate::device::{Capacity, Device};
-use crate::engine::{Blueprint, Budget, DeviceChoice, Limits, Mode, Size};
+use crate::engine::{Blueprint, Budget, DeviceChoice, Limits, Mode, Options, Seating, Size};
 use crate::format::{Family, PAGE_TOKENS};
 use crate::model::Model;
 
@@ -16,6 +16,9 @@ pub struct Args {
     /// The memory of a card
     #[arg(long, default_value_t = 96.0, value_parser = serving::positive, value_name = "GiB")]
     card_memory: f64,
+    /// The cards of the machine [default: one for each rank of each worker]
+    #[arg(long, value_name = "COUNT")]
+    cards: Option<usize>,
     /// Draw a layer's operations by stream, for Graphviz, in place of the budget
     #[arg(long)]
     dot: bool,
@@ -37,29 +40,42 @@ pub fn run(args: &Args) -> Outcome {
     if options.device == DeviceChoice::Cpu {
         return Err("plan is for a card, so it does not take --device cpu".into());
     }
-    if options.disaggregation.mode == Mode::Local {
-        return Err("plan is for one worker; give --disaggregation-mode prefill or decode".into());
-    }
     let checkpoint = args.serve.launch.configuration()?;
     let (device, config) = (Device::dry_gpu(MULTIPROCESSORS), checkpoint.config());
+    config.check_ranks(options.parallelism.ranks)?;
+    let seating = Seating::on_cards(&options, args.cards.unwrap_or(usize::MAX))?;
     let card = (args.card_memory * f64::from(1 << 30)) as usize;
     // A picture is wanted even of a model that does not fit.
     let total = if args.dot { 1 << 50 } else { card };
-    let budget = Budget::new(&device, Capacity { total, free: total }, &checkpoint, &options)?;
+    let budget = |(options, cards): &(Options, Vec<usize>)| {
+        let (room, workers) = seating.room(cards, |_| Ok(Capacity { total, free: total }))?;
+        Budget::shared(&device, room, workers, &checkpoint, options)
+    };
     if !args.dot {
-        return Ok(write!(io::stdout(), "{}", table(&budget, card))?);
+        for worker @ (options, cards) in &seating.workers {
+            let role = match options.disaggregation.mode {
+                Mode::Prefill => "Prefill",
+                Mode::Decode => "Decode",
+                Mode::Unified | Mode::Local => "Prefill and decode",
+            };
+            let table = table(&budget(worker)?, card);
+            write!(io::stdout(), "{role}, for each rank, on the cards {cards:?}:\n{table}")?;
+        }
+        return Ok(());
     }
 
+    let last = seating.workers.len() - 1;
+    let worker @ (options, _) = &seating.workers[if args.prefill { 0 } else { last }];
     let (ratios, layers) = (&config.compress_ratios, config.num_hidden_layers);
     let layer = args.layer.or(ratios.iter().position(|&ratio| ratio == 4)).unwrap_or(0);
     if layer >= layers {
         return Err(format!("--layer is {layer}, but the model has {layers} layers").into());
     }
-    let limits = Limits { pages: 2, ..budget.limits };
-    let blueprint = Blueprint::new(&device, &checkpoint, &options, limits, &|_| ())?;
+    let limits = Limits { pages: 2, ..budget(worker)?.limits };
+    let blueprint = Blueprint::new(&device, &checkpoint, options, limits, &|_| ())?;
     let family = if args.prefill { Family::Prefill } else { Family::Decode };
     let plan = blueprint.forward(family, args.rows)?;
-    Ok(write!(io::stdout(), "{}", plan.dot(Model::nodes_of_layer(plan, layer)))?)
+    Ok(write!(io::stdout(), "{}", plan.dot(Model::nodes_of_layer(plan, config, layer)))?)
 }
 
 fn table(budget: &Budget, card: usize) -> String {
@@ -70,9 +86,17 @@ fn table(budget: &Budget, card: usize) -> String {
         ("slots", budget.slots, format!("{slots} running requests")),
         ("pages", budget.pages, format!("{} tokens, {context} in a request", pages * PAGE_TOKENS)),
         ("snapshots", budget.snapshots, format!("{} places to resume", tiers.snapshots)),
-        ("on the card", budget.on_device(), format!("of {}", Size(card))),
-        ("host tier", budget.host_tier, format!("{} tokens", tiers.host_pages * PAGE_TOKENS)),
-        ("host swap", budget.swap, format!("{} tokens", tiers.swap_pages * PAGE_TOKENS)),
+        ("in all", budget.on_device(), format!("on a card of {}", Size(card))),
+        (
+            "host tier",
+            budget.host_tier,
+            format!("for all ranks: {} tokens", tiers.host_pages * PAGE_TOKENS),
+        ),
+        (
+            "host swap",
+            budget.swap,
+            format!("for all ranks: {} tokens", tiers.swap_pages * PAGE_TOKENS),
+        ),
     ];
     let row = |(name, bytes, remark): (&str, usize, String)| {
         format!("{name:12}{:>10}  {remark}", Size(bytes).to_string()).trim_end().to_owned() + "\n"

@@ -60,7 +60,7 @@ pub struct Serving {
     #[arg(long, default_value_t = Disaggregation::default().timeout.as_secs_f64())]
     #[arg(value_parser = positive, value_name = "SECONDS", help_heading = SPLIT)]
     disaggregation_timeout: f64,
-    /// The decode worker's card in `local` mode [default: the next one, or else the same]
+    /// The decode worker's first card in `local` mode [default: the next ones, or else the same]
     #[arg(long, value_name = "INDEX", help_heading = SPLIT)]
     disaggregation_decode_gpu_id: Option<usize>,
 }

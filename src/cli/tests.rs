@@ -3,6 +3,7 @@ use std::time::Duration;
 use clap::Parser;
 
 use super::{Cli, Command};
+use crate::device::Route;
 use crate::engine::{Backend, HostTier, Mode, Options};
 
 fn options(flags: &str) -> Result<Options, String> {
@@ -64,11 +65,21 @@ fn the_host_tier_is_sized_as_in_sglang() {
 }
 
 #[test]
+fn ranks_have_sglangs_spellings_and_may_be_listed() {
+    for flag in ["--tp", "--tp-size", "--tensor-parallel-size"] {
+        let own =
+            options(&format!("{flag} 2 --gpu-ids 1,1 --disable-peer-access")).unwrap().parallelism;
+        assert_eq!((own.ranks, own.gpu_ids, own.route), (2, vec![1, 1], Route::HostMemory));
+    }
+}
+
+#[test]
 fn a_flag_that_cannot_be_honoured_is_refused_by_name() {
     for (flags, words) in [
-        ("--tp 4", "--tp-size 4 cannot be honoured: a worker runs on one card"),
-        ("--tp 4 --page-size 64", "--page-size 64 cannot be honoured"),
-        ("--page-size 64 --tp 4", "--tp-size 4 cannot be honoured"),
+        ("--ep 4", "--ep-size 4 cannot be honoured: a model is split only by --tp-size"),
+        ("--ep 4 --page-size 64", "--page-size 64 cannot be honoured"),
+        ("--page-size 64 --ep 4", "--ep-size 4 cannot be honoured"),
+        ("--gpu-ids 0,0 --base-gpu-id 1", "--base-gpu-id"),
         ("--enable-dp-attention", "--enable-dp-attention cannot be honoured"),
         ("--hicache-write-policy write_back", "Give write_through"),
         ("--tool-call-parser qwen25", "--tool-call-parser qwen25"),

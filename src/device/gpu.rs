@@ -108,6 +108,26 @@ impl Gpu {
         Ok(Capacity { total, free })
     }
 
+    /// Lets this card's kernels and copies reach `other`'s memory, or stops that.
+    pub fn set_peer_access(&self, other: &Self, on: bool) -> Result<()> {
+        use sys::CUresult::{
+            CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, CUDA_ERROR_PEER_ACCESS_NOT_ENABLED,
+        };
+        if self.ordinal() == other.ordinal() {
+            return Ok(());
+        }
+        self.enter()?;
+        let peer = other.stream.context().cu_ctx();
+        // SAFETY: both contexts are live. Without access, a kernel that tries it faults.
+        let outcome = unsafe {
+            if on { sys::cuCtxEnablePeerAccess(peer, 0) } else { sys::cuCtxDisablePeerAccess(peer) }
+        };
+        match outcome {
+            CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED | CUDA_ERROR_PEER_ACCESS_NOT_ENABLED => Ok(()),
+            outcome => Ok(outcome.result()?),
+        }
+    }
+
     /// Waits for all queued work.
     pub fn synchronize(&self) -> Result<()> {
         Ok(self.stream.synchronize()?)

@@ -1,12 +1,15 @@
 //! Memory, kernel compilation and the running of plans, on a GPU or on the CPU.
 
 mod gpu;
+mod halt;
 mod kernels;
 mod matrix;
 mod nvrtc;
 mod program;
 mod sources;
 mod staging;
+mod team;
+mod uploader;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -16,11 +19,14 @@ use lockstream_graphs::{Buffer, Options, Plan};
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 pub use gpu::Gpu;
+pub use halt::Halt;
 pub use kernels::{KernelSpec, Kernels, MAX_SHARED_BYTES};
 pub use matrix::Matrix;
 pub use nvrtc::{Compiled, Nvrtc};
 pub use program::Program;
 pub use staging::Staging;
+pub use team::{MailboxLayout, Member, Route, Share};
+pub use uploader::Uploader;
 
 use crate::error::{Error, Result};
 
@@ -164,6 +170,11 @@ impl Device {
             Backend::Gpu(gpu) => Some(gpu),
             Backend::Cpu | Backend::Dry => None,
         }
+    }
+
+    /// The number of its card; `None` for the CPU.
+    pub fn ordinal(&self) -> Option<usize> {
+        self.gpu().map(|gpu| gpu.ordinal())
     }
 
     /// The kernels that recordings have asked for; `None` on the CPU.

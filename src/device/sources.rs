@@ -8,6 +8,8 @@ macro_rules! embed {
 
 /// Each file's name and text.
 pub const SOURCES: &[(&str, &str)] = embed![
+    "add_terms.cu",
+    "all_reduce.cu",
     "attention.cuh",
     "attention_odds.cu",
     "attention_values.cu",
@@ -29,6 +31,7 @@ pub const SOURCES: &[(&str, &str)] = embed![
     "index_query.cu",
     "indexer_scores.cu",
     "indexer_topk.cu",
+    "join_columns.cu",
     "keep_rows.cu",
     "linear.cu",
     "norm.cuh",
@@ -43,6 +46,7 @@ pub const SOURCES: &[(&str, &str)] = embed![
     "sample.cu",
     "select.cuh",
     "shape_logits.cu",
+    "terms.cuh",
     "weight_formats.cuh",
     "widen.cuh",
     "window_rows.cu",

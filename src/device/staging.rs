@@ -41,12 +41,19 @@ impl Staging {
 
     /// Queues filling `to` with `bytes`.
     pub fn send(&mut self, bytes: &[u8], to: &mut Buffer) -> Result<()> {
-        self.wait()?[..bytes.len()].copy_from_slice(bytes);
+        self.wait()?[..to.bytes()].copy_from_slice(bytes);
+        self.send_staged(to)
+    }
+
+    /// Queues filling `to` from the start of the staged bytes.
+    pub fn send_staged(&mut self, to: &mut Buffer) -> Result<()> {
+        let bytes = to.bytes();
+        self.wait()?;
         match &mut self.0 {
-            Area::Host(_) => to.with_host_mut(|memory| memory.copy_from_slice(bytes))?,
+            Area::Host(staged) => to.with_host_mut(|all| all.copy_from_slice(&staged[..bytes]))?,
             Area::Gpu { gpu, memory, copying } => {
                 // SAFETY: no copy is queued, and the fence guards the memory until this one ends.
-                unsafe { gpu.queue_write(to, &memory.bytes()[..bytes.len()]) }?;
+                unsafe { gpu.queue_write(to, &memory.bytes()[..bytes]) }?;
                 *copying = Some(gpu.fence()?);
             }
         }

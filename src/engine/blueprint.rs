@@ -1,14 +1,17 @@
 //! Everything that steps will need, allocated and recorded but not yet bound to scratch memory.
 
+use std::sync::Arc;
+
 use half::bf16;
 use lockstream_graphs::{Buckets, Plan};
 
+use super::team::team_on_paper;
 use super::{Limits, Options};
 use crate::cache::Cache;
-use crate::device::{Device, Matrix};
+use crate::device::{Device, Matrix, Member, Share};
 use crate::error::{Error, Result};
 use crate::format::{Activation, Draw, Drawn, EDIT_WORDS, Family, Row, Shaping};
-use crate::model::{Checkpoint, Model};
+use crate::model::{Checkpoint, Model, Team};
 use crate::ops::{self, Recording};
 
 /// Below this, a prefill step costs the same whatever its size.
@@ -51,6 +54,7 @@ pub(super) struct Rung<P> {
 
 impl Blueprint {
     /// Loads the model onto `device`, telling `progress` the size of each piece, and plans its steps.
+    /// Of several ranks this is the first, and the others exist only on paper.
     pub fn new(
         device: &Device,
         checkpoint: &Checkpoint,
@@ -58,11 +62,19 @@ impl Blueprint {
         limits: Limits,
         progress: &dyn Fn(usize),
     ) -> Result<Self> {
-        Self::of(device, &Model::load(device, checkpoint, progress)?, options, limits)
+        let share = Share { rank: 0, ranks: options.parallelism.ranks };
+        let model = Model::load(device, checkpoint, share, progress)?;
+        let member = team_on_paper(device, checkpoint.config(), options, limits)?;
+        Self::of(device, (&model, member.as_ref()), options, limits)
     }
 
-    /// Plans the steps of a model that is in the memory of `device`'s card.
-    pub fn of(device: &Device, model: &Model, options: &Options, limits: Limits) -> Result<Self> {
+    /// Plans the steps of a model, or of a member's share, that is in the memory of `device`'s card.
+    pub fn of(
+        device: &Device,
+        (model, member): (&Model, Option<&Arc<Member>>),
+        options: &Options,
+        limits: Limits,
+    ) -> Result<Self> {
         let (layout, states) =
             (options.cache_layout(model.config()), (limits.slots, limits.tiers.snapshots));
         let mut cache = Cache::allocate(device, layout, limits.pages, states, limits.context)?;
@@ -86,8 +98,10 @@ impl Blueprint {
             shape_words: Matrix::zeros(device, "shape words", shape_words, 1)?,
         };
 
+        let overlap_rows = options.parallelism.overlap_rows;
+        let team = member.map(|member| Team { member, overlap_rows });
         let mut planner =
-            Planner { device, model, cache: &mut cache, exchange: &exchange, options };
+            Planner { device, model, team, cache: &mut cache, exchange: &exchange, options };
         let mut ladder = |family, smallest, largest, draws: usize| -> Result<_> {
             let buckets = Buckets::new(bucket_sizes(smallest, largest))?;
             let plan = if options.float32 { Planner::rung::<f32> } else { Planner::rung::<bf16> };
@@ -106,10 +120,22 @@ impl Blueprint {
         Ok(&ladder.fit(rows)?.forward)
     }
 
+    /// Checks that the ranks have the same collectives in each bucket.
+    pub(super) fn check_lockstep(ranks: &[Self]) -> Result<()> {
+        for bucket in 0..ranks[0].rungs().count() {
+            let forward = ranks.iter().filter_map(|own| Some(&own.rungs().nth(bucket)?.forward));
+            Plan::check_lockstep(forward)?;
+        }
+        Ok(())
+    }
+
+    fn rungs(&self) -> impl Iterator<Item = &Rung<Plan>> {
+        self.prefill.rungs.iter().chain(&self.decode.rungs)
+    }
+
     /// The arena that all plans share, since they run one after another.
     pub fn scratch_bytes(&self) -> usize {
-        let rungs = self.prefill.rungs.iter().chain(&self.decode.rungs);
-        rungs
+        self.rungs()
             .flat_map(|rung| [&rung.forward, &rung.sample, &rung.shape_and_sample])
             .map(Plan::scratch_bytes)
             .fold(0, usize::max)
@@ -137,6 +163,7 @@ fn bucket_sizes(smallest: usize, largest: usize) -> impl Iterator<Item = usize> 
 struct Planner<'a> {
     device: &'a Device,
     model: &'a Model,
+    team: Option<Team<'a>>,
     cache: &'a mut Cache,
     exchange: &'a Exchange,
     options: &'a Options,
@@ -153,7 +180,7 @@ impl Planner<'_> {
         let (mut logits, mut drawn) =
             (self.exchange.logits.view(0..draws), self.exchange.drawn.view(0..draws));
         let mut forward = Recording::<A>::new(self.device, family)?;
-        self.model.forward(&mut forward, inputs, self.cache, &mut logits)?;
+        self.model.forward(&mut forward, inputs, self.cache, self.team, &mut logits)?;
         let mut sample = Recording::<A>::new(self.device, family)?;
         ops::sample(
             &mut sample,

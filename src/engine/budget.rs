@@ -27,12 +27,12 @@ const CACHE_TOKENS: usize = 1 << 22;
 /// Snapshots for each page, unless the operator says otherwise: 18% of Flash's cache memory.
 const SNAPSHOT_RATIO: f64 = 0.05;
 
-/// What a device's memory is spent on, in bytes, and the limits that follow.
+/// What each rank's memory is spent on, in bytes, and the limits that follow.
 #[derive(Debug, Clone, Copy)]
 pub struct Budget {
     pub limits: Limits,
     pub weights: usize,
-    /// Scratch, and the buffers that steps exchange with the host.
+    /// Scratch, and the buffers that steps exchange with the host and with other ranks.
     pub scratch: usize,
     /// Windows, compressor tails and page tables.
     pub slots: usize,
@@ -90,8 +90,8 @@ impl Budget {
             return Err(Error::Budget(format!(
                 "the model needs {} on {}: {} of weights, {} of scratch, {} for {} running requests \
                  and {} of cache for {least} tokens. It may use {}: --mem-fraction-static is {} of \
-                 {}, and {} is free. Beyond the weights, --context-length, --max-running-requests \
-                 and --chunked-prefill-size lower the need",
+                 {}, and {} is free. A larger --tp-size divides the weights; --context-length, \
+                 --max-running-requests and --chunked-prefill-size lower the rest",
                 Size(need(least_pages)),
                 device.name(),
                 Size(weights),
@@ -253,6 +253,7 @@ pub struct Size(pub usize);
 impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 as f64 / 1e6 {
+            megabytes @ ..0.1 => write!(f, "{:.1} kB", megabytes * 1e3),
             megabytes @ ..1000.0 => write!(f, "{megabytes:.1} MB"),
             megabytes => write!(f, "{:.2} GB", megabytes / 1e3),
         }

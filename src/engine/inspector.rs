@@ -3,7 +3,7 @@
 
 use super::Step;
 use super::scheduler::Scheduler;
-use crate::cache::{Area, Areas, CacheLayout, Component, Point, Summer};
+use crate::cache::{Area, Areas, CacheLayout, Component, Point, Summer, on_rank};
 use crate::error::{Error, Result};
 
 const PAGES_AT_ONCE: usize = 1024;
@@ -14,11 +14,12 @@ pub(super) struct Inspector {
 }
 
 struct Canary {
-    summer: Summer,
+    /// One for each rank.
+    summers: Vec<Summer>,
     steps: u64,
-    /// The finished pages that the step in flight must not change, and their sums before it.
+    /// The finished pages that the step in flight must not change, and each rank's sums before it.
     pages: Vec<u32>,
-    sums: Vec<u64>,
+    sums: Vec<Vec<u64>>,
 }
 
 pub(super) fn canary_bytes(layout: &CacheLayout) -> usize {
@@ -32,9 +33,10 @@ impl Inspector {
             return Ok(None);
         }
         let areas = areas.fork()?;
-        let summer = with_canary.then(|| Summer::new(&areas, Area::Pages, PAGES_AT_ONCE));
-        let canary = (summer.transpose()?.flatten()).map(|summer| Canary {
-            summer,
+        let summers =
+            with_canary.then(|| Summer::for_each_rank(&areas, Area::Pages, PAGES_AT_ONCE));
+        let canary = summers.transpose()?.map(|summers| Canary {
+            summers,
             steps: 0,
             pages: Vec::new(),
             sums: Vec::new(),
@@ -56,7 +58,8 @@ impl Inspector {
         step.runs.iter().flat_map(|run| &run.pages).for_each(|page| _ = finished.remove(page));
         let pages = Vec::from_iter(finished);
         if let Some(canary) = &mut self.canary {
-            (canary.sums, canary.pages) = (canary.summer.sum(&pages)?, pages.clone());
+            let sums = canary.summers.iter_mut().map(|summer| summer.sum(&pages));
+            (canary.sums, canary.pages) = (sums.collect::<Result<_>>()?, pages.clone());
             canary.steps += 1;
         }
         self.areas.probe(Point::Step, Area::Pages, &pages);
@@ -65,14 +68,18 @@ impl Inspector {
 
     /// Called when a step has ended, before any of its tokens is reported.
     pub fn check(&mut self) -> Result<()> {
-        let Some(Canary { summer, steps, pages, sums }) = &mut self.canary else { return Ok(()) };
-        let now = summer.sum(pages)?;
-        summer.difference(sums, &now).map_or(Ok(()), |(index, Component { layer, name, .. })| {
-            Err(Error::Engine(format!(
-                "layer {layer}'s {name} in the finished page {} changed during step {steps} \
-                 (--cache-canary)",
-                pages[index]
-            )))
-        })
+        let Some(Canary { summers, steps, pages, sums }) = &mut self.canary else { return Ok(()) };
+        for (rank, (summer, before)) in summers.iter_mut().zip(&*sums).enumerate() {
+            let now = summer.sum(pages)?;
+            if let Some((index, Component { layer, name, .. })) = summer.difference(before, &now) {
+                return Err(Error::Engine(format!(
+                    "layer {layer}'s {name} in the finished page {} changed during step {steps}{} \
+                     (--cache-canary)",
+                    pages[index],
+                    on_rank(rank, sums.len())
+                )));
+            }
+        }
+        Ok(())
     }
 }

@@ -4,6 +4,7 @@ mod batch;
 mod blueprint;
 mod budget;
 mod clients;
+mod crew;
 mod handle;
 mod handovers;
 #[cfg(any(test, fuzzing))]
@@ -12,6 +13,7 @@ mod inspector;
 #[cfg(any(test, fuzzing))]
 mod mock;
 mod options;
+mod placement;
 mod request;
 mod runner;
 mod scheduler;
@@ -19,20 +21,24 @@ mod shape;
 mod start;
 mod stats;
 mod step;
+mod team;
 mod validate;
 mod worker;
 
 pub use blueprint::Blueprint;
 pub use budget::{Budget, Size};
+pub use crew::Crew;
 pub use handle::{Engine, Ticket};
 #[cfg(fuzzing)]
 pub use harness::check_config;
-pub use options::{Backend, DeviceChoice, Disaggregation, HostTier, Mode, Options};
+pub use options::{Backend, DeviceChoice, Disaggregation, HostTier, Mode, Options, Parallelism};
+pub use placement::{Seating, pick_device};
 pub use request::{Event, Finish, Prefilled, Rendezvous, Request, Sampling, Token};
 pub use runner::Runner;
 #[cfg(fuzzing)]
 pub use scheduler::tests::histories::check_history;
 pub use shape::{Edit, Shape, Shaped, Shaper};
-pub use start::{Launcher, pick_device};
+pub use start::{Launcher, load_shares};
 pub use stats::{Queue, Stats, Totals};
 pub use step::{Execute, Input, Limits, Run, STEPS_IN_FLIGHT, Step};
+pub use team::form_team;

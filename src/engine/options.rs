@@ -6,6 +6,7 @@ use half::bf16;
 use lockstream_graphs::Plan;
 
 use crate::cache::{CacheLayout, Probe};
+use crate::device::Route;
 use crate::format::{INDEX_DIM, RowFormat};
 use crate::model::Config;
 
@@ -59,8 +60,8 @@ pub struct Disaggregation {
     pub key: Option<String>,
     /// How long a worker waits for the other half of a request to appear, or for a word from it.
     pub timeout: Duration,
-    /// In [`Mode::Local`]. By default the card after the prefill worker's, if there is one, and
-    /// else the same.
+    /// The decode worker's first card in [`Mode::Local`]. By default it takes the cards after the
+    /// prefill worker's, if there are enough, and else the same.
     pub decode_gpu_id: Option<usize>,
 }
 
@@ -75,6 +76,37 @@ impl Default for Disaggregation {
             key: None,
             timeout: Duration::from_secs(60),
             decode_gpu_id: None,
+        }
+    }
+}
+
+/// The splitting of each worker's model over ranks. No field but `ranks` changes a result.
+#[derive(Debug, Clone)]
+pub struct Parallelism {
+    pub ranks: usize,
+    /// Each rank's card, in place of consecutive ones; in [`Mode::Local`], decode's may follow.
+    pub gpu_ids: Vec<usize>,
+    /// The route to try first. If it fails its test, host memory is next.
+    pub route: Route,
+    /// The most bytes that a rank sends to the others in a one-shot sum. Over PCIe, this many take
+    /// about as long as the copies and meetings of a reduce-scatter and an all-gather.
+    pub one_shot_bytes: usize,
+    /// The smallest prefill step whose sums overlap its compute. Both of its lanes read all the
+    /// experts, which costs a smaller step more than it hides.
+    pub overlap_rows: usize,
+    /// Called with its number on a rank's thread before each step, so that a test can stop it.
+    pub before_step: Option<fn(usize)>,
+}
+
+impl Default for Parallelism {
+    fn default() -> Self {
+        Self {
+            ranks: 1,
+            gpu_ids: Vec::new(),
+            route: Route::PeerMemory,
+            one_shot_bytes: 1536 << 10,
+            overlap_rows: 4096,
+            before_step: None,
         }
     }
 }
@@ -108,6 +140,7 @@ pub struct Options {
     /// How long work may be pending without any progress before the engine counts as dead.
     pub watchdog_timeout: Duration,
     pub disaggregation: Disaggregation,
+    pub parallelism: Parallelism,
     /// Checksums the finished pages before and after every step.
     pub cache_canary: bool,
     pub probe: Option<Probe>,
@@ -137,6 +170,7 @@ impl Default for Options {
             host_tier: None,
             watchdog_timeout: Duration::from_secs(300),
             disaggregation: Disaggregation::default(),
+            parallelism: Parallelism::default(),
             cache_canary: false,
             probe: None,
             tamper: None,

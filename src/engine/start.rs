@@ -1,21 +1,20 @@
 //! From a checkpoint and launch options to a warm engine.
 
-use std::cell::Cell;
-use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::TcpListener;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread;
 
 use super::budget::Size;
+use super::crew::in_parallel;
 use super::handovers::{Role, Route};
 use super::inspector::Inspector;
 use super::worker::Worker;
 use super::{
-    Backend, Blueprint, Budget, DeviceChoice, Disaggregation, Engine, Mode, Options, Request,
-    Runner,
+    Backend, Budget, Crew, Disaggregation, Engine, Mode, Options, Request, Seating, pick_device,
 };
 use crate::cache::Areas;
-use crate::device::{Capacity, Device};
+use crate::device::{Capacity, Device, Share};
 use crate::error::{Error, Result};
 use crate::model::{Checkpoint, Model};
 use crate::transfer::{Decode, DeviceCopies, Endpoint, Listener, Peers, Prefill, Tcp, Transport};
@@ -23,17 +22,29 @@ use crate::vitals::Vitals;
 
 /// One worker, before it has any memory.
 struct Post {
-    device: Device,
+    /// One for each rank, as is the budget.
+    devices: Vec<Device>,
     options: Options,
     budget: Budget,
 }
 
-/// Starts engines for one checkpoint. All workers on a device share one copy of its weights.
+/// A card, or `None` for the CPU, and a share of the weights on it.
+type Residence = (Option<usize>, Share);
+
+impl Post {
+    fn ranks(&self) -> impl Iterator<Item = (Residence, &Device)> {
+        let ranks = self.devices.len();
+        (self.devices.iter().enumerate())
+            .map(move |(rank, own)| ((own.ordinal(), Share { rank, ranks }), own))
+    }
+}
+
+/// Starts engines for one checkpoint. All workers on a card use one copy of each share.
 pub struct Launcher<'a> {
     checkpoint: &'a Checkpoint,
     progress: &'a dyn Fn(u64, u64),
-    /// Each copy with its size, by its card; the CPU is `None`.
-    resident: BTreeMap<Option<usize>, (Model, usize)>,
+    /// Each copy with its size.
+    resident: BTreeMap<Residence, (Model, usize)>,
 }
 
 impl Engine {
@@ -61,26 +72,26 @@ impl<'a> Launcher<'a> {
     /// [`Engine::start`].
     pub fn start(&mut self, options: &Options) -> Result<Engine> {
         let (checkpoint, split) = (self.checkpoint, &options.disaggregation);
+        checkpoint.config().check_ranks(options.parallelism.ranks)?;
         let peers = Peers::new(&split.allowed_peers)?;
         let socket = (split.mode == Mode::Prefill).then(|| bootstrap_socket(split)).transpose()?;
         let transport = network_transport(split.backend)?;
         let posts = self.posts(options)?;
+        // The budget's rehearsal has asked for every tensor that the model has.
+        if let (unused @ [first, ..], true) = (&checkpoint.unused()[..], self.resident.is_empty()) {
+            let count = unused.len();
+            tracing::warn!("config.json has no use for {count} of the tensors, such as `{first}`");
+        }
         self.load(&posts)?;
 
         let vitals = Vitals::new(options.watchdog_timeout);
         let (mut workers, mut all_areas) = (Vec::new(), Vec::new());
-        for Post { device, options, budget } in &posts {
-            let (model, _) = &self.resident[&card_of(device)];
-            let blueprint = Blueprint::of(device, model, options, budget.limits)?;
-            let areas = Areas::allocate(
-                device,
-                &blueprint.cache,
-                budget.limits.tiers,
-                options.probe.clone(),
-            )?;
-            let runner = Box::new(Runner::new(device, blueprint, options, budget.limits)?);
+        for post @ Post { options, budget, .. } in &posts {
+            let ranks = post.ranks().map(|(place, device)| (device, &self.resident[&place].0));
+            let crew = Crew::new(&Vec::from_iter(ranks), options, budget.limits)?;
+            let areas = Areas::allocate(&crew.caches, budget.limits.tiers, options.probe.clone())?;
             let limits = (budget.limits, options.max_queued_requests);
-            let (mut worker, desk) = Worker::new(runner, limits, Some(&areas), &vitals)?;
+            let (mut worker, desk) = Worker::new(Box::new(crew), limits, Some(&areas), &vitals)?;
             worker.inspector = Inspector::new(&areas, options.cache_canary)?;
             workers.push((worker, desk));
             all_areas.push(Arc::new(areas));
@@ -93,8 +104,12 @@ impl<'a> Launcher<'a> {
                 }
                 _ => transport(areas.clone(), split)?,
             };
-            let (model, key, timeout) =
+            let (mut model, key, timeout) =
                 (checkpoint.fingerprint(), split.key.clone(), split.timeout);
+            if checkpoint.is_dummy() {
+                model +=
+                    &format!(" with the random weights of --tp-size {}", options.parallelism.ranks);
+            }
             Ok(Endpoint {
                 areas: areas.clone(),
                 transport,
@@ -134,41 +149,37 @@ impl<'a> Launcher<'a> {
         Ok(engine)
     }
 
-    /// Each worker's device and budget.
+    /// Each worker's devices and budget.
     fn posts(&self, options: &Options) -> Result<Vec<Post>> {
         let first = pick_device(options)?;
-        let as_role = |mode| {
-            let disaggregation = Disaggregation { mode, ..options.disaggregation.clone() };
-            Options { disaggregation, ..options.clone() }
+        let seating = match first.gpu() {
+            Some(gpu) => Seating::on_cards(options, gpu.cards())?,
+            None => Seating::on_cpu(options),
         };
-        let (mut roles, mut side_by_side) = (vec![(first.clone(), options.clone())], false);
-        if options.disaggregation.mode == Mode::Local {
-            let second = match first.gpu() {
-                Some(gpu) => {
-                    let next = Some(gpu.ordinal() + 1).filter(|&next| next < gpu.cards());
-                    Device::card(
-                        options.disaggregation.decode_gpu_id.or(next).unwrap_or(gpu.ordinal()),
-                    )?
-                }
-                None => Device::cpu(),
+        let open = |&card: &usize| first.gpu().map_or(Ok(Device::cpu()), |_| Device::card(card));
+        let post = |(options, cards): &(Options, Vec<usize>)| {
+            let devices: Vec<_> = cards.iter().map(open).collect::<Result<_>>()?;
+            let capacity = |card| {
+                let device =
+                    &devices[cards.iter().position(|&own| own == card).expect("it is listed")];
+                let here = self.resident.iter().filter(|((own, _), _)| *own == device.ordinal());
+                let (resident, own) =
+                    (here.map(|(_, (_, bytes))| bytes).sum::<usize>(), device.capacity()?);
+                Ok(Capacity { free: own.free + resident, ..own })
             };
-            side_by_side = card_of(&first) == card_of(&second);
-            // Decode's queue is the one that clients see.
-            let prefill = Options { max_queued_requests: usize::MAX, ..as_role(Mode::Prefill) };
-            roles = vec![(first, prefill), (second, as_role(Mode::Decode))];
-        }
-
-        let post = |(device, options): (Device, Options)| {
-            let workers = 1 + usize::from(side_by_side);
-            let mut capacity = device.capacity()?;
-            capacity.free += self.resident.get(&card_of(&device)).map_or(0, |&(_, bytes)| bytes);
-            let budget = Budget::shared(&device, capacity, workers, self.checkpoint, &options)?;
+            let (room, workers) = seating.room(cards, capacity)?;
+            let budget = Budget::shared(&devices[0], room, workers, self.checkpoint, options)?;
             if self.resident.is_empty() {
-                tracing::info!("{} on {}: {budget}", options.summary(), device.name());
+                let each = if cards.len() > 1 {
+                    format!("each of {} ranks on ", cards.len())
+                } else {
+                    String::new()
+                };
+                tracing::info!("{} on {each}{}: {budget}", options.summary(), first.name());
             }
-            Ok(Post { device, options, budget })
+            Ok(Post { devices, options: options.clone(), budget })
         };
-        let posts: Vec<_> = roles.into_iter().map(post).collect::<Result<_>>()?;
+        let posts: Vec<_> = seating.workers.iter().map(post).collect::<Result<_>>()?;
         let host: usize = posts.iter().map(|post| post.budget.host_tier + post.budget.swap).sum();
         let free = Capacity::of_host().free;
         if host > free {
@@ -182,29 +193,39 @@ impl<'a> Launcher<'a> {
         Ok(posts)
     }
 
-    /// Loads the weights onto the devices that lack them.
+    /// Loads the weights onto the cards that lack them.
     fn load(&mut self, posts: &[Post]) -> Result<()> {
-        let lacking =
-            posts.iter().filter(|post| !self.resident.contains_key(&card_of(&post.device)));
-        let cards: BTreeSet<_> = lacking.map(|post| card_of(&post.device)).collect();
-        let (loaded, total) = (Cell::new(0), (cards.len() * posts[0].budget.weights) as u64);
+        let mut lacking = BTreeMap::from_iter(posts.iter().flat_map(Post::ranks));
+        lacking.retain(|place, _| !self.resident.contains_key(place));
+        let (each, mut loaded) = (posts[0].budget.weights, 0);
         let count = |bytes| {
-            loaded.set(loaded.get() + bytes as u64);
-            (self.progress)(loaded.get(), total);
+            loaded += bytes as u64;
+            (self.progress)(loaded, (lacking.len() * each) as u64);
         };
-        for Post { device, budget, .. } in posts {
-            if let Entry::Vacant(place) = self.resident.entry(card_of(device)) {
-                place.insert((Model::load(device, self.checkpoint, &count)?, budget.weights));
-                // Other workers read them through other streams.
-                device.synchronize()?;
-            }
-        }
+        let shares = Vec::from_iter(lacking.iter().map(|(&(_, share), &device)| (device, share)));
+        let models = load_shares(self.checkpoint, &shares, count)?;
+        self.resident.extend(lacking.into_keys().zip(models.into_iter().map(|own| (own, each))));
         Ok(())
     }
 }
 
-fn card_of(device: &Device) -> Option<usize> {
-    device.gpu().map(|gpu| gpu.ordinal())
+/// Loads each share onto its device, all at once, telling `progress` the size of each piece.
+pub fn load_shares(
+    checkpoint: &Checkpoint,
+    shares: &[(&Device, Share)],
+    progress: impl FnMut(usize),
+) -> Result<Vec<Model>> {
+    let (sender, pieces) = mpsc::channel();
+    let load = move |&(device, share): &(&Device, Share)| {
+        let model = Model::load(device, checkpoint, share, &|bytes| _ = sender.send(bytes))?;
+        // Other workers read them through other streams.
+        device.synchronize().map(|()| model)
+    };
+    thread::scope(|scope| {
+        let loading = scope.spawn(|| in_parallel(shares.iter(), load));
+        pieces.into_iter().for_each(progress);
+        loading.join().unwrap_or_else(|payload| std::panic::resume_unwind(payload))
+    })
 }
 
 fn bootstrap_socket(
@@ -237,21 +258,5 @@ fn network_transport(backend: Backend) -> Result<MakeTransport> {
         Backend::Nixl => Err(Error::Options(
             "--disaggregation-transfer-backend nixl needs a build with `--features nixl`".into(),
         )),
-    }
-}
-
-/// The device of the only worker, or of the prefill worker.
-pub fn pick_device(options: &Options) -> Result<Device> {
-    let card = || Device::card(options.base_gpu_id);
-    match options.device {
-        DeviceChoice::Cuda if options.float32 => Err(Error::Options(
-            "--dtype float32 runs on the CPU only, not with --device cuda".into(),
-        )),
-        DeviceChoice::Cuda => card(),
-        DeviceChoice::Auto if !options.float32 => Ok(card().unwrap_or_else(|reason| {
-            tracing::warn!("running on the CPU, since no GPU is usable: {reason}");
-            Device::cpu()
-        })),
-        DeviceChoice::Auto | DeviceChoice::Cpu => Ok(Device::cpu()),
     }
 }

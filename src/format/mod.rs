@@ -45,6 +45,8 @@ pub const PAGE_TOKENS: usize = params::PAGE_TOKENS as usize;
 pub const MAX_TOP_LOGPROBS: usize = params::MAX_TOP_LOGPROBS as usize;
 /// A token, a penalty and a bias.
 pub const EDIT_WORDS: usize = params::EDIT_WORDS as usize;
+/// The most ranks that share a model.
+pub const MAX_RANKS: usize = params::MAX_RANKS as usize;
 
 /// Groups that one compressed entry pools: at ratio 4, its own and the one before.
 pub const fn compressor_overlap(ratio: usize) -> usize {

@@ -16,6 +16,9 @@ pub const HC_GATES: u32 = 20;
 pub const LAST_DRAWN: i32 = -1;
 pub const TRACE_LENGTH: u32 = 1024;
 pub const KEY_TILE: u32 = 32;
+pub const MAX_RANKS: u32 = 8;
+pub const MEETING_BLOCKS: u32 = 16;
+pub const MAILBOX_HEADER: u32 = 512;
 pub const EDIT_WORDS: u32 = 3;
 pub type bf16 = ::core::ffi::c_ushort;
 #[doc = " One token of a step. The rows of one request are adjacent and in order: a run."]
@@ -302,6 +305,40 @@ pub struct ExpertSumParams {
     pub ids: *const ::core::ffi::c_int,
     pub routed: *const bf16,
     pub out: *mut bf16,
+}
+#[doc = " Rows of `width` values, of which `values` in all are the sums."]
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Terms {
+    pub terms: *const bf16,
+    pub extra: *const bf16,
+    pub width: ::core::ffi::c_int,
+    pub values: ::core::ffi::c_int,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct AddTermsParams {
+    pub sum: Terms,
+    pub out: *mut bf16,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct AllReduceParams {
+    pub sum: Terms,
+    pub out: *mut bf16,
+    pub mailboxes: [*mut ::core::ffi::c_uchar; 8usize],
+    pub epochs: *mut ::core::ffi::c_uint,
+    pub halt: *mut ::core::ffi::c_uint,
+    pub patience: ::core::ffi::c_ulonglong,
+    pub message_bytes: ::core::ffi::c_int,
+    pub rank: ::core::ffi::c_int,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct JoinColumnsParams {
+    pub parts: *const f32,
+    pub out: *mut f32,
+    pub width: ::core::ffi::c_int,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]

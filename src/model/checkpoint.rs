@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt::{self, Display};
 use std::fs::{self, File};
 use std::path::{Component, Path};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use memmap2::Mmap;
 use safetensors::Dtype;
@@ -22,8 +23,14 @@ const SINGLE_FILE: &str = "model.safetensors";
 pub struct Checkpoint {
     config: Config,
     shards: Vec<Shard>,
-    /// Each tensor's shard, and its byte offsets from the start of that file.
-    tensors: HashMap<String, (usize, TensorInfo)>,
+    tensors: HashMap<String, Tensor>,
+}
+
+struct Tensor {
+    shard: usize,
+    /// With byte offsets from the start of the shard.
+    info: TensorInfo,
+    was_asked_for: AtomicBool,
 }
 
 struct Shard {
@@ -97,7 +104,7 @@ impl Checkpoint {
     pub fn fingerprint(&self) -> String {
         const SAMPLE_BYTES: usize = 64;
         let mut hash = Sha256::new_with_prefix(format!("{:?}", self.config));
-        for (name, (shard, info)) in BTreeMap::from_iter(&self.tensors) {
+        for (name, Tensor { shard, info, .. }) in BTreeMap::from_iter(&self.tensors) {
             let (start, end) = info.data_offsets;
             hash.update(format!("{name} {}", end - start));
             hash.update(
@@ -122,13 +129,24 @@ impl Checkpoint {
                 "tensor `{name}` is {found}, but the model needs {dtype} {shape:?}"
             ))
         };
-        let (shard, info) = self.tensors.get(name).ok_or_else(|| refuse("missing"))?;
+        let Tensor { shard, info, was_asked_for } =
+            self.tensors.get(name).ok_or_else(|| refuse("missing"))?;
+        was_asked_for.store(true, Relaxed);
         let shard = &self.shards[*shard];
         if info.dtype != dtype || info.shape != shape {
             return Err(refuse(&format!("{} {:?} in {}", info.dtype, info.shape, shard.name)));
         }
         let (start, end) = info.data_offsets;
         Ok(&(*shard.bytes).as_ref()[start..end])
+    }
+
+    /// The tensors that nothing has asked for, sorted. Those of draft layers are left out, and so is
+    /// NVFP4's `input_scale`, which only FP4 activations need.
+    pub fn unused(&self) -> Vec<&str> {
+        let is_skipped = |name: &str| name.starts_with("mtp.") || name.ends_with(".input_scale");
+        let unasked = self.tensors.iter().filter(|(_, own)| !own.was_asked_for.load(Relaxed));
+        let names = unasked.map(|(name, _)| name.as_str()).filter(|name| !is_skipped(name));
+        BTreeSet::from_iter(names).into_iter().collect()
     }
 
     /// The distinct shards that the text of a `model.safetensors.index.json` names, sorted.
@@ -166,13 +184,14 @@ impl Checkpoint {
         let shard = self.shards.len();
         self.shards.push(Shard { name, bytes: Box::new(bytes) });
         for (tensor, info) in tensors {
-            if let Some(&(earlier, _)) = self.tensors.get(&tensor) {
+            if let Some(&Tensor { shard: earlier, .. }) = self.tensors.get(&tensor) {
                 return Err(Error::Checkpoint(format!(
                     "tensor `{tensor}` is in both {} and {}",
                     self.shards[earlier].name, self.shards[shard].name
                 )));
             }
-            self.tensors.insert(tensor, (shard, info));
+            self.tensors
+                .insert(tensor, Tensor { shard, info, was_asked_for: AtomicBool::new(false) });
         }
         Ok(())
     }

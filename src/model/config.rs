@@ -7,6 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use crate::error::{Error, Result};
+use crate::format::MAX_RANKS;
 
 /// The sizes and constants that differ between DeepSeek-V4 models, named as in `config.json`.
 ///
@@ -113,6 +114,27 @@ impl Config {
             nvfp4_experts: nvfp4_experts(&keys)?,
             is_preview: is_preview(&keys)?,
         })
+    }
+
+    /// Whether so many ranks can each have an equal share.
+    pub fn check_ranks(&self, ranks: usize) -> Result<()> {
+        let refuse = |why| Err(Error::Options(format!("--tp-size is {ranks}, but {why}")));
+        if !ranks.is_power_of_two() || ranks > MAX_RANKS {
+            return refuse("must be 1, 2, 4 or 8".into());
+        }
+        for (key, value, unit) in [
+            ("o_groups", self.o_groups, 1),
+            ("moe_intermediate_size", self.moe_intermediate_size, 128),
+            ("vocab_size", self.vocab_size, 1),
+        ] {
+            if !value.is_multiple_of(ranks * unit) {
+                let needed = ranks * unit;
+                return refuse(format!(
+                    "the model's `{key}` is {value}, not a multiple of {needed}"
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// The angle by which each rotary pair turns from one position to the next, in a layer that

@@ -2,23 +2,36 @@
 //!
 //! The calls stand in an order that is right on one stream. The scheduler moves what is off the
 //! longest chain to others: the window, the compressors, the gates and the shared expert.
+//!
+//! With several ranks, each sublayer ends in a sum over them. A large prefill step then takes its
+//! rows in two lanes from one attention to the next, so that one lane computes while the other's
+//! sum travels.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
-use lockstream_graphs::Plan;
+use lockstream_graphs::{Instruction, Plan};
 
 use super::weights::{Attention, Compressors, Entrance, Mixture};
 use super::{Config, Model};
 use crate::cache::{Cache, Compressed, LayerParts};
-use crate::device::Matrix;
+use crate::device::{Matrix, Member};
 use crate::error::Result;
 use crate::format::{
-    Activation, Draw, HC_GATES, HEAD_DIM, INDEX_DIM, ROPE_DIM, Row, RowFormat, STREAMS,
+    Activation, Draw, Family, HC_GATES, HEAD_DIM, INDEX_DIM, ROPE_DIM, Row, RowFormat, STREAMS,
 };
 use crate::ops::{
     self, CacheRows, IndexQueries, Keys, Paged, Pooling, Recording, Routing, Sum, Weights,
 };
+
+/// The other ranks, as a forward pass needs them.
+#[derive(Clone, Copy)]
+pub struct Team<'a> {
+    pub member: &'a Arc<Member>,
+    /// The smallest prefill step that has two lanes.
+    pub overlap_rows: usize,
+}
 
 impl Model {
     /// Records one step over `rows`, which extends their requests' caches and leaves the logits of
@@ -28,6 +41,7 @@ impl Model {
         rec: &mut Recording<A>,
         (rows, draws): (&Matrix<Row>, &Matrix<Draw>),
         cache: &mut Cache,
+        team: Option<Team<'_>>,
         logits: &mut Matrix<f32>,
     ) -> Result<()> {
         let (count, hidden) = (rows.rows(), self.config.hidden_size);
@@ -36,28 +50,49 @@ impl Model {
         let mut streams = rec.scratch("streams", count, STREAMS * hidden);
         ops::embed(rec, &tokens, &self.embedding, &mut streams)?;
 
-        let (config, table) = (&self.config, &cache.page_table);
-        let mut pass =
-            Pass { rec, config, rows, table, streams, pending: None, ropes: BTreeMap::new() };
+        let overlaps =
+            |team: Team<'_>| rec.family() == Family::Prefill && count >= team.overlap_rows;
+        let halves = if team.is_some_and(overlaps) { [0, count / 2, count] } else { [0, 0, count] };
+        let lanes = halves.windows(2).map(|ends| ends[0]..ends[1]).filter(|own| !own.is_empty());
+        let mut lanes: Vec<_> =
+            lanes.map(|rows| Lane { rows, result: None, gates: None }).collect();
+        let (config, table, member) = (&self.config, &cache.page_table, team.map(|own| own.member));
+        let mut pass = Pass { rec, config, rows, table, member, streams, ropes: BTreeMap::new() };
         for (index, layer) in self.layers.iter().enumerate() {
-            pass.sublayer(&layer.attention_entrance, |pass, x| {
-                pass.attend(&layer.attention, x, cache.layer(index))
-            })?;
-            pass.sublayer(&layer.mixture_entrance, |pass, x| pass.mix(&layer.mixture, x, &tokens))?;
+            let x = pass.enter(&layer.attention_entrance, &mut lanes)?;
+            let heads = pass.attend(&layer.attention, &x, cache.layer(index))?;
+            for lane in &mut lanes {
+                let heads = heads.view(lane.rows.clone());
+                let low = pass.project("low-rank output", &heads, &layer.attention.out_down)?;
+                let terms = pass.project("attention output", &low, &layer.attention.out_up)?;
+                pass.leave(lane, Sum { terms, extra: None })?;
+            }
+            for lane in &mut lanes {
+                let x = pass.enter(&layer.mixture_entrance, std::slice::from_mut(lane))?;
+                let sum = pass.mix(&layer.mixture, &x, &tokens.view(lane.rows.clone()))?;
+                pass.leave(lane, sum)?;
+            }
         }
-        let (x, _) = pass.enter(&self.exit)?;
+        let x = pass.enter(&self.exit, &mut lanes)?;
 
         let mut drawn_from = rec.scratch("head input", draws.rows(), hidden);
         ops::gather_draws(rec, draws, &x, &mut drawn_from)?;
-        ops::linear(rec, &drawn_from, &self.head, logits)
+        let Some(member) = member else { return ops::linear(rec, &drawn_from, &self.head, logits) };
+        let mut own = rec.scratch("own logits", draws.rows(), self.head.outputs());
+        ops::linear(rec, &drawn_from, &self.head, &mut own)?;
+        ops::all_gather(rec, member, &own, logits)
     }
 
-    /// Which nodes of a forward pass are a layer's. Each of its two sublayers begins with an
+    /// Which nodes of a forward pass are a layer's. In each lane, its two sublayers begin with an
     /// entrance, and so does the exit.
-    pub fn nodes_of_layer(plan: &Plan, layer: usize) -> Range<usize> {
-        let mut entrances = (0..).filter(|&node| plan.node_name(node) == "hc_project").step_by(2);
-        let mut next = |skipped| entrances.nth(skipped).expect("the range has no end");
-        next(layer)..next(0)
+    pub fn nodes_of_layer(plan: &Plan, config: &Config, layer: usize) -> Range<usize> {
+        let entrance = |instruction: &Instruction| match *instruction {
+            Instruction::Launch { node, .. } if plan.node_name(node) == "hc_project" => Some(node),
+            _ => None,
+        };
+        let entrances: Vec<_> = plan.instructions().iter().filter_map(entrance).collect();
+        let lanes = entrances.len() / (2 * config.num_hidden_layers + 1);
+        entrances[2 * lanes * layer]..entrances[2 * lanes * (layer + 1)]
     }
 }
 
@@ -66,15 +101,22 @@ struct Pass<'a, A> {
     config: &'a Config,
     rows: &'a Matrix<Row>,
     table: &'a Matrix<i32>,
+    member: Option<&'a Arc<Member>>,
     streams: Matrix<A>,
-    /// The last sublayer's result and gates, which the next entrance writes back.
-    pending: Option<(Sum<A>, Matrix<f32>)>,
     /// Rotation tables, by whether the layer compresses and by how far back they look.
     ropes: BTreeMap<(bool, usize), Matrix<f32>>,
 }
 
+/// Some of a step's rows, with the last sublayer's result and gates, which the next entrance writes
+/// back.
+struct Lane<A> {
+    rows: Range<usize>,
+    result: Option<Sum<A>>,
+    gates: Option<Matrix<f32>>,
+}
+
 impl<A: Activation> Pass<'_, A> {
-    /// Scratch with a row for each token.
+    /// Scratch with a row for each token of the step.
     fn scratch<T: bytemuck::Pod>(&mut self, name: &str, cols: usize) -> Matrix<T> {
         self.rec.scratch(name, self.rows.rows(), cols)
     }
@@ -85,7 +127,7 @@ impl<A: Activation> Pass<'_, A> {
         x: &Matrix<A>,
         by: &Weights,
     ) -> Result<Matrix<O>> {
-        let mut out = self.scratch(name, by.outputs());
+        let mut out = self.rec.scratch(name, x.rows(), by.outputs());
         ops::linear(self.rec, x, by, &mut out)?;
         Ok(out)
     }
@@ -113,38 +155,47 @@ impl<A: Activation> Pass<'_, A> {
         Ok(self.ropes[&(compressed, back)].view(0..self.rows.rows()))
     }
 
-    /// The normalised input behind an entrance, and the projection that it came from.
-    fn enter(&mut self, entrance: &Entrance) -> Result<(Matrix<A>, Matrix<f32>)> {
-        let hc = &entrance.connection;
-        let (mut x, mut parts) =
-            (self.scratch("input", hc.width()), self.scratch("parts", hc.parts()));
-        let update = self.pending.as_ref().map(|(result, gates)| (result, gates));
-        ops::hc_project(self.rec, hc, update, &mut self.streams, &mut parts)?;
-        ops::hc_collapse(self.rec, hc, &self.streams, &parts, &entrance.norm, &mut x)?;
-        Ok((x, parts))
+    /// The normalised input behind an entrance, for the rows of some adjacent lanes.
+    fn enter(&mut self, entrance: &Entrance, lanes: &mut [Lane<A>]) -> Result<Matrix<A>> {
+        let (hc, first) = (&entrance.connection, lanes[0].rows.start);
+        let x = self.rec.scratch("input", lanes.iter().map(|own| own.rows.len()).sum(), hc.width());
+        for Lane { rows, result, gates } in lanes {
+            let mut streams = self.streams.view(rows.clone());
+            let mut parts = self.rec.scratch("parts", rows.len(), hc.parts());
+            let update = result.as_ref().zip(gates.as_ref());
+            ops::hc_project(self.rec, hc, update, &mut streams, &mut parts)?;
+            let mut own = x.view(rows.start - first..rows.end - first);
+            ops::hc_collapse(self.rec, hc, &streams, &parts, &entrance.norm, &mut own)?;
+            // The head writes nothing back.
+            if hc.projection.rows() > STREAMS {
+                let gates = gates.insert(self.rec.scratch("gates", rows.len(), HC_GATES));
+                ops::hc_gates(self.rec, hc, &parts, gates)?;
+                self.rec.join_early(gates);
+            }
+        }
+        Ok(x)
     }
 
-    fn sublayer(
-        &mut self,
-        entrance: &Entrance,
-        body: impl FnOnce(&mut Self, &Matrix<A>) -> Result<Sum<A>>,
-    ) -> Result<()> {
-        let (x, parts) = self.enter(entrance)?;
-        let mut gates = self.scratch("gates", HC_GATES);
-        ops::hc_gates(self.rec, &entrance.connection, &parts, &mut gates)?;
-        self.rec.join_early(&gates);
-        self.pending = Some((body(self, &x)?, gates));
+    /// Ends a lane's sublayer with this rank's part of the result.
+    fn leave(&mut self, lane: &mut Lane<A>, mut sum: Sum<A>) -> Result<()> {
+        if let Some(member) = self.member {
+            let mut terms = self.rec.scratch("sum over ranks", lane.rows.len(), sum.terms.cols());
+            ops::all_reduce(self.rec, member, &sum, &mut terms)?;
+            sum = Sum { terms, extra: None };
+        }
+        lane.result = Some(sum);
         Ok(())
     }
 
+    /// Gives this rank's heads.
     fn attend(
         &mut self,
         weights: &Attention,
         x: &Matrix<A>,
         mut cache: LayerParts<CacheRows>,
-    ) -> Result<Sum<A>> {
+    ) -> Result<Matrix<A>> {
         let rope = self.rope(weights.compressors.is_some(), 0)?;
-        let (rank, width) = (self.config.q_lora_rank, self.config.num_attention_heads * HEAD_DIM);
+        let (rank, width) = (self.config.q_lora_rank, weights.sinks.cols() * HEAD_DIM);
         let down =
             self.project_parts(x, &weights.down, &[("low-rank query", rank), ("kv", HEAD_DIM)])?;
         let mut normed = self.scratch("normed query", rank);
@@ -170,9 +221,7 @@ impl<A: Activation> Pass<'_, A> {
         let rotation = (&rope, self.config.rms_norm_eps);
         ops::sparse_attention(self.rec, self.rows, &queries, keys, rotation, &mut heads)?;
         ops::keep_rows(self.rec, self.rows, &fresh, &mut cache.window)?;
-
-        let low = self.project("low-rank output", &heads, &weights.out_down)?;
-        Ok(Sum { terms: self.project("attention output", &low, &weights.out_up)?, extra: None })
+        Ok(heads)
     }
 
     /// Extends a layer's entries and index keys, and gives the entries that each row attends to if
@@ -239,8 +288,8 @@ impl<A: Activation> Pass<'_, A> {
         let Config { num_experts_per_tok: chosen, routed_scaling_factor, .. } = *self.config;
         let logits = self.project("router logits", x, &weights.router)?;
         let mut routing = Routing {
-            ids: self.scratch("expert ids", chosen),
-            shares: self.scratch("shares", chosen),
+            ids: self.rec.scratch("expert ids", x.rows(), chosen),
+            shares: self.rec.scratch("shares", x.rows(), chosen),
         };
         ops::route(
             self.rec,
@@ -251,13 +300,14 @@ impl<A: Activation> Pass<'_, A> {
             &mut routing,
         )?;
 
-        let mut hidden = self.scratch("shared activations", weights.shared_up.outputs());
+        let mut hidden =
+            self.rec.scratch("shared activations", x.rows(), weights.shared_up.outputs());
         ops::swiglu(self.rec, x, &weights.shared_up, weights.experts.limit, &mut hidden)?;
         let shared = self.project("shared output", &hidden, &weights.shared_down)?;
         self.rec.join_early(&shared);
 
         // A padding row gets no experts and adds up stale memory, which reaches no other row.
-        let mut terms = self.rec.scratch("expert results", self.rows.rows() * chosen, x.cols());
+        let mut terms = self.rec.scratch("expert results", x.rows() * chosen, x.cols());
         ops::expert_results(self.rec, x, &routing, &weights.experts, &mut terms)?;
         Ok(Sum { terms, extra: Some(shared) })
     }

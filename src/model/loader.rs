@@ -1,4 +1,4 @@
-//! Brings a checkpoint's tensors onto a device, or makes up random ones there.
+//! Brings one rank's share of a checkpoint onto a device, or makes up random weights there.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use half::bf16;
 use safetensors::Dtype;
 
 use super::{Checkpoint, Config};
-use crate::device::{Device, Matrix};
+use crate::device::{Device, Matrix, Share, Uploader};
 use crate::error::{Error, Result};
 use crate::format::{Family, WeightFormat};
 use crate::ops::{Random, Recording, Weights, fill_random, fill_random_weights};
@@ -29,11 +29,25 @@ impl Plain for bf16 {
     const KIND: RandomKind = RandomKind::Bf16;
 }
 
+/// What the ranks divide a tensor by.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Cut {
+    /// Each has all of it.
+    Whole,
+    Rows,
+    Columns,
+}
+
+/// A matrix of a checkpoint: its name without the suffix, its rows there, and its cut.
+pub(super) type Stem = (String, usize, Cut);
+
 /// On a dry device every tensor is checked and counted, and none is read.
 pub(super) struct Loader<'a> {
     pub config: &'a Config,
     device: &'a Device,
     checkpoint: &'a Checkpoint,
+    share: Share,
+    uploader: Uploader,
     /// Told the size of each piece that has been loaded.
     progress: &'a dyn Fn(usize),
     /// The random fills, which run together at the end.
@@ -45,10 +59,12 @@ impl<'a> Loader<'a> {
     pub fn new(
         device: &'a Device,
         checkpoint: &'a Checkpoint,
+        share: Share,
         progress: &'a dyn Fn(usize),
     ) -> Result<Self> {
         let fills = Recording::new(device, Family::Prefill)?;
-        Ok(Self { config: checkpoint.config(), device, checkpoint, progress, fills, seed: 0 })
+        let (config, uploader) = (checkpoint.config(), Uploader::new(device)?);
+        Ok(Self { config, device, checkpoint, share, uploader, progress, fills, seed: 0 })
     }
 
     pub fn finish(self) -> Result<()> {
@@ -59,17 +75,19 @@ impl<'a> Loader<'a> {
     pub fn plain<T: Plain>(
         &mut self,
         name: &str,
-        shape: &[usize],
+        (shape, cut): (&[usize], Cut),
         [low, high]: [f32; 2],
     ) -> Result<Matrix<T>> {
         let (cols, rows) = shape.split_last().expect("a tensor with a dimension");
-        let mut matrix = Matrix::zeros(self.device, name, rows.iter().product(), *cols)?;
+        let rows = rows.iter().product();
+        let [own_rows, own_cols] = self.own_shape([rows, *cols], cut);
+        let mut matrix = Matrix::zeros(self.device, name, own_rows, own_cols)?;
         if self.checkpoint.is_dummy() {
-            let (random, seed) = (Random { kind: T::KIND, low, high }, self.next_seed());
+            let (random, seed) = (Random { kind: T::KIND, low, high }, self.next_seed(cut));
             fill_random(&mut self.fills, random, seed, matrix.buffer_mut())?;
             (self.progress)(matrix.buffer().bytes());
         } else {
-            self.copy(self.checkpoint.tensor(name, T::DTYPE, shape)?, &mut matrix)?;
+            self.copy(self.checkpoint.tensor(name, T::DTYPE, shape)?, cut, &mut matrix)?;
         }
         Ok(matrix)
     }
@@ -85,73 +103,89 @@ impl<'a> Loader<'a> {
         }
     }
 
-    /// The named matrices, each of so many rows, on top of one another as weights of
+    /// This rank's parts of the named matrices, on top of one another as weights of
     /// `[count, halves]`. Random weights multiply the size of their input by about `gain`.
     pub fn weights(
         &mut self,
-        stems: &[(String, usize)],
+        stems: &[Stem],
         format: WeightFormat,
         [count, halves]: [usize; 2],
         inputs: usize,
         gain: f32,
     ) -> Result<Weights> {
-        let rows: usize = stems.iter().map(|(_, rows)| rows).sum();
-        let shape = [count, halves, rows / (count * halves), inputs];
+        let own: Vec<_> =
+            stems.iter().map(|&(_, rows, cut)| self.own_shape([rows, inputs], cut)).collect();
+        let rows: usize = own.iter().map(|[rows, _]| rows).sum();
+        let shape = [count, halves, rows / (count * halves), own[0][1]];
         let mut weights = Weights::zeros(self.device, &stems[0].0, format, shape)?;
         if self.checkpoint.is_dummy() {
-            let seed = self.next_seed();
+            // Where one matrix is whole, the stack must be the same on every rank.
+            let is_whole = stems.iter().any(|&(.., cut)| cut == Cut::Whole);
+            let seed = self.next_seed(if is_whole { Cut::Whole } else { stems[0].2 });
             fill_random_weights(&mut self.fills, gain, seed, &mut weights)?;
             (self.progress)(weights.bytes());
             return Ok(weights);
         }
         let mut first = 0;
-        for (stem, rows) in stems {
-            self.copy_matrix(stem, first..first + rows, &weights)?;
+        for (stem, [rows, _]) in stems.iter().zip(own) {
+            self.copy_matrix(stem, inputs, first..first + rows, &weights)?;
             first += rows;
         }
         Ok(weights)
     }
 
-    fn copy_matrix(&self, stem: &str, place: Range<usize>, to: &Weights) -> Result<()> {
-        let (rows, inputs) = (place.len(), to.inputs());
+    /// Scales are cut as their values are, since a share is made of whole blocks.
+    fn copy_matrix(
+        &mut self,
+        &(ref stem, rows, cut): &Stem,
+        inputs: usize,
+        place: Range<usize>,
+        to: &Weights,
+    ) -> Result<()> {
+        let (checkpoint, format) = (self.checkpoint, to.format());
         let tensor = |suffix: &str, dtype, shape: &[usize]| {
-            self.checkpoint.tensor(&format!("{stem}.{suffix}"), dtype, shape)
+            checkpoint.tensor(&format!("{stem}.{suffix}"), dtype, shape)
         };
-        let scale_shape = to.format().scale_shape(rows, inputs);
-        let (dtype, cols) = match to.format() {
+        let (dtype, cols) = match format {
             WeightFormat::Bf16 => (Dtype::BF16, inputs),
             WeightFormat::Fp8 => (Dtype::F8_E4M3, inputs),
             WeightFormat::Mxfp4 => (Dtype::I8, inputs / 2),
             WeightFormat::Nvfp4 => (Dtype::U8, inputs / 2),
         };
-        self.copy(tensor("weight", dtype, &[rows, cols])?, &mut to.values.view(place.clone()))?;
-        let scales = match to.format() {
+        self.copy(
+            tensor("weight", dtype, &[rows, cols])?,
+            cut,
+            &mut to.values.view(place.clone()),
+        )?;
+        let [first, end] = [place.start, place.end].map(|row| format.scale_shape(row, inputs)[0]);
+        let scale_shape = format.scale_shape(rows, inputs);
+        let scales = match format {
             WeightFormat::Bf16 => return Ok(()),
             WeightFormat::Nvfp4 => {
-                self.copy(
-                    tensor("weight_scale_2", Dtype::F32, &[])?,
-                    &mut to.factors.view(place.start / rows..place.end / rows),
-                )?;
+                let mut factor =
+                    to.factors.view(place.start / place.len()..place.end / place.len());
+                self.copy(tensor("weight_scale_2", Dtype::F32, &[])?, Cut::Whole, &mut factor)?;
                 tensor("weight_scale", Dtype::F8_E4M3, &scale_shape)?
             }
             WeightFormat::Fp8 | WeightFormat::Mxfp4 => {
-                self.within_range(stem, tensor("scale", Dtype::F8_E8M0, &scale_shape)?)?
+                let scales = tensor("scale", Dtype::F8_E8M0, &scale_shape)?;
+                self.require_usable(stem, own_bytes(self.share, scales, scale_shape[0], cut))?;
+                scales
             }
         };
-        let first = to.format().scale_shape(place.start, inputs)[0];
-        self.copy(scales, &mut to.scales.view(first..first + scale_shape[0]))
+        self.copy(scales, cut, &mut to.scales.view(first..end))
     }
 
-    fn within_range<'b>(&self, stem: &str, scales: &'b [u8]) -> Result<&'b [u8]> {
+    fn require_usable<'b>(&self, stem: &str, scales: impl Iterator<Item = &'b [u8]>) -> Result<()> {
         let largest =
-            if self.device.is_dry() { 0 } else { scales.iter().fold(0, |a, &b| b.max(a)) };
+            if self.device.is_dry() { 0 } else { scales.flatten().fold(0, |a, &b| b.max(a)) };
         if largest > WeightFormat::LARGEST_SCALE {
             return Err(Error::Checkpoint(format!(
                 "`{stem}.scale` holds the byte {largest}; the largest usable scale is {} (2^48)",
                 WeightFormat::LARGEST_SCALE
             )));
         }
-        Ok(scales)
+        Ok(())
     }
 
     /// A hash-routed layer's experts for each token.
@@ -159,7 +193,7 @@ impl<'a> Loader<'a> {
         let Config { vocab_size, n_routed_experts, num_experts_per_tok: chosen, .. } = *self.config;
         let mut table = Matrix::zeros(self.device, name, vocab_size, chosen)?;
         let ids: Vec<i64> = if self.checkpoint.is_dummy() {
-            let seed = self.next_seed();
+            let seed = self.next_seed(Cut::Whole);
             let row = |token| {
                 let first = (random_bits(seed, token) >> 32) as usize;
                 let apart = n_routed_experts / chosen;
@@ -178,18 +212,33 @@ impl<'a> Loader<'a> {
             )));
         }
         let narrow: Vec<i32> = ids.iter().map(|&id| id as i32).collect();
-        self.copy(bytemuck::cast_slice(&narrow), &mut table)?;
+        self.copy(bytemuck::cast_slice(&narrow), Cut::Whole, &mut table)?;
         Ok(table)
     }
 
-    fn copy<T: Pod>(&self, bytes: &[u8], to: &mut Matrix<T>) -> Result<()> {
-        self.device.write(to.buffer_mut(), bytes)?;
-        (self.progress)(bytes.len());
+    fn own_shape(&self, [rows, cols]: [usize; 2], cut: Cut) -> [usize; 2] {
+        match cut {
+            Cut::Whole => [rows, cols],
+            Cut::Rows => [rows / self.share.ranks, cols],
+            Cut::Columns => [rows, cols / self.share.ranks],
+        }
+    }
+
+    fn copy<T: Pod>(&mut self, tensor: &[u8], cut: Cut, to: &mut Matrix<T>) -> Result<()> {
+        self.uploader.send(own_bytes(self.share, tensor, to.rows(), cut), to.buffer_mut())?;
+        (self.progress)(to.buffer().bytes());
         Ok(())
     }
 
-    fn next_seed(&mut self) -> u64 {
+    fn next_seed(&mut self, cut: Cut) -> u64 {
         self.seed += 1;
-        random_bits(0, self.seed)
+        random_bits(if cut == Cut::Whole { 0 } else { self.share.rank as u64 }, self.seed)
     }
+}
+
+/// The pieces of a tensor that a rank has. `rows` matters only to a cut by columns.
+fn own_bytes(share: Share, tensor: &[u8], rows: usize, cut: Cut) -> impl Iterator<Item = &[u8]> {
+    let share = if cut == Cut::Whole { Share::WHOLE } else { share };
+    let runs = if cut == Cut::Columns && share.ranks > 1 { rows } else { 1 };
+    tensor.chunks(tensor.len() / runs).map(move |run| &run[share.of(run.len())])
 }

@@ -1,13 +1,15 @@
 //! The model's weights, and the names and shapes that a checkpoint has them under.
 //!
-//! Draft layers (`mtp.*`) are not loaded, and neither is NVFP4's `input_scale`, which only FP4
-//! activations need.
+//! Ranks divide the attention heads, the inner width of every expert, and the head's vocabulary. So
+//! each does the same work however tokens are routed. All have the rest whole, the indexer included,
+//! and so compute the same caches and picks without a word.
 
 use half::bf16;
 
-use super::loader::Loader;
+use super::loader::Cut::{self, Columns, Rows, Whole};
+use super::loader::{Loader, Stem};
 use super::{Checkpoint, Config};
-use crate::device::{Device, Matrix};
+use crate::device::{Device, Matrix, Share};
 use crate::error::Result;
 use crate::format::WeightFormat::{self, Bf16, Fp8};
 use crate::format::{HC_GATES, HEAD_DIM, INDEX_DIM, INDEX_RATIO, STREAMS, compressor_overlap};
@@ -17,7 +19,7 @@ use crate::ops::{Choice, Experts, HyperConnection, Norm, Pooling, Weights};
 /// so that they spread evenly over the experts.
 const RANDOM_SUBLAYER_GAIN: f32 = 0.1;
 
-/// A model on a device.
+/// One rank's share of a model, on a device.
 pub struct Model {
     pub(super) config: Config,
     pub(super) embedding: Matrix<bf16>,
@@ -75,24 +77,27 @@ impl Model {
     pub fn load(
         device: &Device,
         checkpoint: &Checkpoint,
+        share: Share,
         progress: &dyn Fn(usize),
     ) -> Result<Self> {
-        let mut loader = Loader::new(device, checkpoint, progress)?;
         let config = checkpoint.config();
+        config.check_ranks(share.ranks)?;
+        let mut loader = Loader::new(device, checkpoint, share, progress)?;
         let table = [config.vocab_size, config.hidden_size];
         let model = Self {
             config: config.clone(),
-            embedding: loader.plain("embed.weight", &table, [-1.7, 1.7])?,
+            embedding: loader.plain("embed.weight", (&table, Whole), [-1.7, 1.7])?,
             layers: (0..config.num_hidden_layers)
                 .map(|i| loader.layer(i))
                 .collect::<Result<_>>()?,
             exit: loader.entrance("hc_head", "norm", STREAMS)?,
-            head: loader.matrix("head".into(), Bf16, table, 2.0)?,
+            head: loader.matrix("head".into(), Bf16, (table, Rows), 2.0)?,
         };
         loader.finish()?;
         Ok(model)
     }
 
+    /// That of the whole model.
     pub fn config(&self) -> &Config {
         &self.config
     }
@@ -128,14 +133,14 @@ impl Loader<'_> {
         &mut self,
         stem: String,
         format: WeightFormat,
-        shape: [usize; 2],
+        (shape, cut): ([usize; 2], Cut),
         gain: f32,
     ) -> Result<Weights> {
-        self.weights(&[(stem, shape[0])], format, [1, 1], shape[1], gain)
+        self.weights(&[(stem, shape[0], cut)], format, [1, 1], shape[1], gain)
     }
 
     fn norm(&mut self, stem: &str, width: usize) -> Result<Norm> {
-        let gains = self.plain(&format!("{stem}.weight"), &[width], [0.8, 1.2])?;
+        let gains = self.plain(&format!("{stem}.weight"), (&[width], Whole), [0.8, 1.2])?;
         Ok(Norm { gains, eps: self.config.rms_norm_eps })
     }
 
@@ -145,9 +150,13 @@ impl Loader<'_> {
         let bound = (3.0 / inputs as f32).sqrt();
         let scales = if outputs == STREAMS { 1 } else { 3 };
         let connection = HyperConnection {
-            projection: self.plain(&format!("{stem}_fn"), &[outputs, inputs], [-bound, bound])?,
-            scale: self.plain(&format!("{stem}_scale"), &[scales], [0.3, 0.9])?,
-            base: self.plain(&format!("{stem}_base"), &[outputs], [-1.0, 1.0])?,
+            projection: self.plain(
+                &format!("{stem}_fn"),
+                (&[outputs, inputs], Whole),
+                [-bound, bound],
+            )?,
+            scale: self.plain(&format!("{stem}_scale"), (&[scales], Whole), [0.3, 0.9])?,
+            base: self.plain(&format!("{stem}_base"), (&[outputs], Whole), [-1.0, 1.0])?,
             eps: config.rms_norm_eps,
             hc_eps: config.hc_eps,
             sinkhorn_rounds: config.hc_sinkhorn_iters,
@@ -175,36 +184,46 @@ impl Loader<'_> {
         let Config { hidden_size: hidden, q_lora_rank: rank, o_groups: groups, .. } = *self.config;
         let (heads, low) = (self.config.num_attention_heads, groups * self.config.o_lora_rank);
         let name = |leaf: &str| format!("{stem}.{leaf}");
-        let down = [(name("wq_a"), rank), (name("wkv"), HEAD_DIM)];
-        let mut up = vec![(name("wq_b"), heads * HEAD_DIM)];
+        let down = [(name("wq_a"), rank, Whole), (name("wkv"), HEAD_DIM, Whole)];
+        let mut up = vec![(name("wq_b"), heads * HEAD_DIM, Rows)];
         if ratio == INDEX_RATIO {
-            up.push((name("indexer.wq_b"), self.config.index_n_heads * INDEX_DIM));
+            up.push((name("indexer.wq_b"), self.config.index_n_heads * INDEX_DIM, Whole));
         }
         Ok(Attention {
             down: self.weights(&down, Fp8, [1, 1], hidden, 1.0)?,
             query_norm: self.norm(&name("q_norm"), rank)?,
             kv_norm: self.norm(&name("kv_norm"), HEAD_DIM)?,
             query_up: self.weights(&up, Fp8, [1, 1], rank, 1.0)?,
-            sinks: self.plain(&name("attn_sink"), &[heads], [-1.0, 4.0])?,
-            out_down: self.matrix(name("wo_a"), Fp8, [low, heads * HEAD_DIM / groups], 1.0)?,
-            out_up: self.matrix(name("wo_b"), Fp8, [hidden, low], RANDOM_SUBLAYER_GAIN)?,
+            sinks: self.plain(&name("attn_sink"), (&[heads], Columns), [-1.0, 4.0])?,
+            out_down: self.matrix(
+                name("wo_a"),
+                Fp8,
+                ([low, heads * HEAD_DIM / groups], Rows),
+                1.0,
+            )?,
+            out_up: self.matrix(
+                name("wo_b"),
+                Fp8,
+                ([hidden, low], Columns),
+                RANDOM_SUBLAYER_GAIN,
+            )?,
             compressors: (ratio > 0).then(|| self.compressors(stem, ratio)).transpose()?,
         })
     }
 
     fn compressors(&mut self, stem: &str, ratio: usize) -> Result<Compressors> {
-        let mut stems = Vec::new();
+        let mut stems: Vec<Stem> = Vec::new();
         let mut pooling = |owner: &str, width: usize| -> Result<_> {
             let (name, span) = (format!("{stem}.{owner}"), compressor_overlap(ratio) * width);
-            stems.extend(["wkv", "wgate"].map(|leaf| (format!("{name}.{leaf}"), span)));
-            let bias = self.plain(&format!("{name}.ape"), &[ratio, span], [-1.0, 1.0])?;
+            stems.extend(["wkv", "wgate"].map(|leaf| (format!("{name}.{leaf}"), span, Whole)));
+            let bias = self.plain(&format!("{name}.ape"), (&[ratio, span], Whole), [-1.0, 1.0])?;
             Ok(Pooling { bias, norm: self.norm(&format!("{name}.norm"), width)? })
         };
         let entries = pooling("compressor", HEAD_DIM)?;
         let index_keys =
             (ratio == INDEX_RATIO).then(|| pooling("indexer.compressor", INDEX_DIM)).transpose()?;
         if index_keys.is_some() {
-            stems.push((format!("{stem}.indexer.weights_proj"), self.config.index_n_heads));
+            stems.push((format!("{stem}.indexer.weights_proj"), self.config.index_n_heads, Whole));
         }
         let projection = self.weights(&stems, Bf16, [1, 1], self.config.hidden_size, 1.0)?;
         Ok(Compressors { projection, entries, index_keys })
@@ -216,11 +235,15 @@ impl Loader<'_> {
         let (up, down) = self.experts(&routed, self.expert_format(&format!("{}.w1", routed[0])))?;
         let (shared_up, shared_down) = self.experts(&[format!("{stem}.shared_experts")], Fp8)?;
         Ok(Mixture {
-            router: self.matrix(format!("{stem}.gate"), Bf16, [count, hidden], 1.0)?,
+            router: self.matrix(format!("{stem}.gate"), Bf16, ([count, hidden], Whole), 1.0)?,
             choice: if hashed {
                 Choice::Hash(self.hash_table(&format!("{stem}.gate.tid2eid"))?)
             } else {
-                Choice::Score(self.plain(&format!("{stem}.gate.bias"), &[count], [0.0, 0.0])?)
+                Choice::Score(self.plain(
+                    &format!("{stem}.gate.bias"),
+                    (&[count], Whole),
+                    [0.0, 0.0],
+                )?)
             },
             shared_up,
             shared_down,
@@ -231,13 +254,15 @@ impl Loader<'_> {
     /// The gate and up projections of some experts, and their down projections.
     fn experts(&mut self, stems: &[String], format: WeightFormat) -> Result<(Weights, Weights)> {
         let (hidden, inner) = (self.config.hidden_size, self.config.moe_intermediate_size);
-        let mut stack = |leaves: &[&str], [rows, inputs]: [usize; 2], gain| {
+        let mut stack = |leaves: &[&str], [rows, inputs]: [usize; 2], cut, gain| {
             let names: Vec<_> = (stems.iter())
-                .flat_map(|stem| leaves.iter().map(move |leaf| (format!("{stem}.{leaf}"), rows)))
+                .flat_map(|stem| {
+                    leaves.iter().map(move |leaf| (format!("{stem}.{leaf}"), rows, cut))
+                })
                 .collect();
             self.weights(&names, format, [stems.len(), leaves.len()], inputs, gain)
         };
-        let up = stack(&["w1", "w3"], [inner, hidden], 1.0)?;
-        Ok((up, stack(&["w2"], [hidden, inner], RANDOM_SUBLAYER_GAIN)?))
+        let up = stack(&["w1", "w3"], [inner, hidden], Rows, 1.0)?;
+        Ok((up, stack(&["w2"], [hidden, inner], Columns, RANDOM_SUBLAYER_GAIN)?))
     }
 }

@@ -11,6 +11,7 @@
 mod attention;
 mod cache_rows;
 mod checksum;
+mod collectives;
 mod compress;
 mod experts;
 mod hyper_connection;
@@ -27,6 +28,7 @@ mod weights;
 pub use attention::{Keys, sparse_attention};
 pub use cache_rows::{CacheRows, Paged, keep_rows, window_rows};
 pub use checksum::checksum;
+pub use collectives::{all_gather, all_reduce};
 pub use compress::{Pooling, compress};
 pub use experts::{Choice, Experts, Routing, expert_results, route, routed_experts};
 pub use hyper_connection::{HyperConnection, Sum, hc_collapse, hc_gates, hc_project};

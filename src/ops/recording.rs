@@ -76,7 +76,7 @@ impl<A: Activation> Recording<A> {
         self.device.run_once(self.recorder.finish(&Options::default())?)
     }
 
-    pub(super) fn family(&self) -> Family {
+    pub(crate) fn family(&self) -> Family {
         self.family
     }
 
@@ -155,6 +155,16 @@ impl Node<'_> {
 
     pub fn write_bytes(&mut self, to: &mut Buffer) -> Write<u8> {
         self.builder.write(to)
+    }
+
+    /// Makes it one of the nodes that every rank runs in the same order.
+    pub fn in_lockstep(mut self, message_bytes: usize) -> Self {
+        self.builder.in_lockstep(message_bytes as u64);
+        self
+    }
+
+    pub fn copy(self, from: Read<u8>, to: Write<u8>) -> Result<()> {
+        Ok(self.builder.copy(from, to)?)
     }
 
     pub fn is_kernel(&self) -> bool {

@@ -6,6 +6,7 @@
 mod attention;
 mod cache_rows;
 mod checksum;
+mod collectives;
 mod compress;
 mod experts;
 mod hyper_connection;
@@ -20,6 +21,7 @@ mod vector;
 pub use attention::{Entries, Keys, sparse_attention};
 pub use cache_rows::{CacheView, CacheViewMut, PageTable, keep_rows, window_rows};
 pub use checksum::checksum;
+pub use collectives::{add_terms, join_columns};
 pub use compress::{Pooling, compress};
 pub use experts::{Choice, expert_groups, expert_linear, expert_sum, route};
 pub use hyper_connection::{Mixing, Update, hc_collapse, hc_gates, hc_project};

@@ -52,7 +52,7 @@ pub async fn server(State(server): State<Server>) -> Answer {
         "version": env!("CARGO_PKG_VERSION"),
         "model_path": server.settings.model_path,
         "served_model_name": model.name,
-        "tp_size": 1,
+        "tp_size": options.parallelism.ranks,
         "dp_size": 1,
         "context_length": limits.context,
         "max_running_requests": limits.slots,

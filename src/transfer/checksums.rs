@@ -2,14 +2,15 @@
 
 use std::sync::Mutex;
 
-use super::{PAGES_AT_ONCE, Part, refuse};
-use crate::cache::{Area, Areas, CacheLayout, Component, Summer};
+use super::{Failure, PAGES_AT_ONCE, Part, Stage};
+use crate::cache::{Area, Areas, CacheLayout, Component, Summer, on_rank};
 use crate::error::Result;
 use crate::vitals::lock;
 
+/// With a summer for each rank.
 pub(super) struct Checksums {
-    pages: Option<Mutex<Summer>>,
-    slots: Option<Mutex<Summer>>,
+    pages: Mutex<Vec<Summer>>,
+    slots: Mutex<Vec<Summer>>,
 }
 
 /// The device memory that a worker's checksums take.
@@ -20,35 +21,41 @@ pub fn checksum_bytes(layout: &CacheLayout) -> usize {
 impl Checksums {
     pub fn new(areas: &Areas) -> Result<Self> {
         Ok(Self {
-            pages: Summer::new(areas, Area::Pages, PAGES_AT_ONCE)?.map(Mutex::new),
-            slots: Summer::new(areas, Area::Slots, 1)?.map(Mutex::new),
+            pages: Mutex::new(Summer::for_each_rank(areas, Area::Pages, PAGES_AT_ONCE)?),
+            slots: Mutex::new(Summer::for_each_rank(areas, Area::Slots, 1)?),
         })
     }
 
-    /// By unit, then by component.
+    /// Those of the first rank: by unit, then by component.
     pub fn of(&self, part: &Part, units: &[u32]) -> Result<Vec<u64>> {
-        self.summer(part).map_or(Ok(Vec::new()), |summer| lock(summer).sum(units))
+        lock(self.summers(part)).first_mut().map_or(Ok(Vec::new()), |summer| summer.sum(units))
     }
 
-    /// Names the first component in which what arrived differs from what was sent.
-    pub fn compare(&self, part: &Part, sent: &[u64], arrived: &[u64]) -> Result<()> {
-        if sent.len() != arrived.len() {
-            return refuse(format!(
-                "{} checksums came where {} were due",
-                sent.len(),
-                arrived.len()
-            ));
+    /// Names the first component in which what some rank's `units` hold differs from what was sent.
+    pub fn compare(&self, part: &Part, units: &[u32], sent: &[u64]) -> Result<(), Failure> {
+        let refuse = |cause| Err(Failure { stage: Stage::Checksum, cause });
+        let mut summers = lock(self.summers(part));
+        let ranks = summers.len();
+        for (rank, summer) in summers.iter_mut().enumerate() {
+            let arrived = summer.sum(units).map_err(Failure::at(Stage::Transfer))?;
+            if sent.len() != arrived.len() {
+                let (sent, due) = (sent.len(), arrived.len());
+                return refuse(format!("{sent} checksums came where {due} were due"));
+            }
+            if let Some((unit, Component { layer, name, .. })) = summer.difference(sent, &arrived) {
+                let place = match part {
+                    Part::Pages(pages) => format!(" in page {}", pages.start + unit),
+                    Part::Slot => String::new(),
+                } + &on_rank(rank, ranks);
+                return refuse(format!(
+                    "the checksum of layer {layer}'s {name}{place} does not match"
+                ));
+            }
         }
-        let difference = self.summer(part).and_then(|own| lock(own).difference(sent, arrived));
-        let Some((unit, Component { layer, name, .. })) = difference else { return Ok(()) };
-        let place = match part {
-            Part::Pages(pages) => format!(" in page {}", pages.start + unit),
-            Part::Slot => String::new(),
-        };
-        refuse(format!("the checksum of layer {layer}'s {name}{place} does not match"))
+        Ok(())
     }
 
-    fn summer(&self, part: &Part) -> Option<&Mutex<Summer>> {
-        if *part == Part::Slot { &self.slots } else { &self.pages }.as_ref()
+    fn summers(&self, part: &Part) -> &Mutex<Vec<Summer>> {
+        if *part == Part::Slot { &self.slots } else { &self.pages }
     }
 }

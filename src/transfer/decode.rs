@@ -131,9 +131,7 @@ impl Call<'_> {
                 (Answer::Offer { part, sums, ticket }, Some(mut puller)) => {
                     let units = puller.accept(&part).map_err(&failed)?;
                     let parcel = Parcel { ticket, attachment, hold: None };
-                    let arrived = self.fill(&part, &parcel, &units).map_err(&failed)?;
-                    let compared = self.side.checksums.compare(&part, &sums, &arrived);
-                    compared.map_err(Failure::at(Stage::Checksum))?;
+                    self.fill(&part, &parcel, &units, &sums)?;
                     self.puller = Some(puller);
                 }
                 (Answer::End { note, micros }, Some(puller)) => {
@@ -145,14 +143,20 @@ impl Call<'_> {
         }
     }
 
-    /// Writes a parcel into the pool, and gives the checksums of what the pool then holds.
-    fn fill(&self, part: &Part, parcel: &Parcel, units: &[u32]) -> Result<Vec<u64>> {
+    /// Writes a parcel into the pool, and checks what the pool then holds.
+    fn fill(
+        &self,
+        part: &Part,
+        parcel: &Parcel,
+        units: &[u32],
+        sums: &[u64],
+    ) -> Result<(), Failure> {
         let Endpoint { areas, transport, vitals, .. } = &self.side.endpoint;
         let _watch = vitals.watch("a hand-over's write");
         areas.probe(Point::Fill, part.area(), units);
-        transport.pull(parcel, part.area(), units)?;
+        transport.pull(parcel, part.area(), units).map_err(Failure::at(Stage::Transfer))?;
         areas.probe(Point::Filled, part.area(), units);
-        self.side.checksums.of(part, units)
+        self.side.checksums.compare(part, units, sums)
     }
 
     /// Hears from the request: that it has memory now, or that it is gone.

@@ -182,7 +182,8 @@ impl Transport for Nixl {
         let frame = taken.frame();
         self.read(&ticket, &parcel.attachment, frame)?;
         frame.staging.send_rows(&mut rows, units)?;
-        frame.staging.wait().map(drop)
+        frame.staging.wait()?;
+        self.areas.spread(area, units)
     }
 }
 

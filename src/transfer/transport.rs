@@ -19,8 +19,8 @@ pub trait Transport: Send + Sync {
     /// On prefill: makes `units` readable by whoever is given the parcel, for as long as it lives.
     fn lend(&self, area: Area, units: &[u32]) -> Result<Parcel>;
 
-    /// On decode: reads a parcel into `units`. Once this returns, with an error too, nothing more
-    /// is written to them.
+    /// On decode: reads a parcel into `units` on every rank. Once this returns, with an error too,
+    /// nothing more is written to them.
     fn pull(&self, parcel: &Parcel, area: Area, units: &[u32]) -> Result<()>;
 }
 
@@ -97,6 +97,7 @@ impl Transport for Tcp {
         }
         staging.wait()?[..due].copy_from_slice(&parcel.attachment);
         staging.send_rows(&mut rows, units)?;
-        staging.wait().map(drop)
+        staging.wait()?;
+        self.areas.spread(area, units)
     }
 }

@@ -3,4 +3,6 @@
 
 pub mod oracle;
 pub mod promise;
+pub mod ranks;
 pub mod session;
+pub mod tensors;

@@ -88,7 +88,7 @@ pub fn measure(device: &Device, folder: &Path, options: &Options) -> Vec<Errors>
         for (way, family, chunk) in
             [(2, Family::Decode, 1), (1, Family::Prefill, 37), (0, Family::Prefill, longest)]
         {
-            session.poison(device);
+            session.poison();
             let found = errors(session.logits(family, (0, tokens), chunk, positions), logits);
             let dropping =
                 |&(_, position): &(_, &usize)| (position + 1) / INDEX_RATIO > config.index_topk;
@@ -113,19 +113,18 @@ pub fn measure(device: &Device, folder: &Path, options: &Options) -> Vec<Errors>
         errors.sorted.sort_by(f64::total_cmp);
         let (count, median, maximum) = (errors.sorted.len(), errors.median(), errors.maximum());
         let keys = if options.fp8_index_keys { ", FP8 keys" } else { "" };
-        let what = format!("{} on {}{keys}, {}", folder.display(), device.name(), errors.way);
+        let place = format!("{} x {}", options.parallelism.ranks, device.name());
+        let what = format!("{} on {place}{keys}, {}", folder.display(), errors.way);
         println!("{what}: median {median:.2e}, maximum {maximum:.2e} over {count}");
     }
     all.into()
 }
 
 /// Requires the rounded model to be near the oracle, with both formats of index keys.
-pub fn assert_rounded_model_is_near(device: &Device) {
+pub fn assert_rounded_model_is_near(device: &Device, options: &Options) {
     for folder in folders() {
         for fp8_index_keys in [false, true] {
-            for errors in
-                measure(device, &folder, &Options { fp8_index_keys, ..Options::default() })
-            {
+            for errors in measure(device, &folder, &Options { fp8_index_keys, ..options.clone() }) {
                 assert!(errors.median() <= ROUNDED_MEDIAN, "{}: {}", folder.display(), errors.way);
                 assert!(errors.maximum().is_finite(), "{}: {}", folder.display(), errors.way);
             }

@@ -8,6 +8,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config as Cases, TestRunner};
 
+use super::ranks::with_ranks;
 use super::session::{Session, limits};
 
 /// What the requests of one case may come to.
@@ -131,6 +132,7 @@ pub struct Subject {
     pub device: Device,
     pub checkpoint: Checkpoint,
     pub fp8_index_keys: bool,
+    pub ranks: usize,
     pub scale: Scale,
 }
 
@@ -151,7 +153,7 @@ impl Subject {
             multi_stream: false,
             dependent_launch: false,
             fp8_index_keys: self.fp8_index_keys,
-            ..Options::default()
+            ..with_ranks(self.ranks)
         };
         let mut changed = plain.clone();
         change(&mut changed);
@@ -166,7 +168,7 @@ impl Subject {
             Cases { cases, max_shrink_iters: 16, failure_persistence: None, ..Cases::default() };
         let outcome = TestRunner::new(config).run(&jobs(self.scale), |jobs| {
             let [plain, changed] = &mut *sessions.borrow_mut();
-            changed.poison(&self.device);
+            changed.poison();
             let (want, got) = (replies(plain, &jobs, ALONE), replies(changed, &jobs, way));
             for (job, (got, want)) in got.iter().zip(&want).enumerate() {
                 for (at, (got, want)) in got.iter().zip(want).enumerate() {

@@ -1,9 +1,9 @@
-//! A runner driven by hand, so that a test decides what shares a step.
+//! A model driven by hand, so that a test decides what shares a step.
 
 use lockstream::internals::*;
 
 pub struct Session {
-    pub runner: Runner,
+    pub crew: Crew,
     pub limits: Limits,
 }
 
@@ -22,6 +22,12 @@ pub fn limits(config: &Config, slots: usize, context: usize, prefill_tokens: usi
     }
 }
 
+/// `device`, and after it others on the same card, with streams of their own.
+pub fn side_by_side(device: &Device, ranks: usize) -> Vec<Device> {
+    let another = |_| device.ordinal().map_or(Device::cpu(), |card| Device::card(card).unwrap());
+    [device.clone()].into_iter().chain((1..ranks).map(another)).collect()
+}
+
 impl Session {
     pub fn new(
         device: &Device,
@@ -29,15 +35,24 @@ impl Session {
         options: &Options,
         limits: Limits,
     ) -> Self {
-        let blueprint = Blueprint::new(device, checkpoint, options, limits, &|_| ()).unwrap();
-        Self { runner: Runner::new(device, blueprint, options, limits).unwrap(), limits }
+        let (ranks, devices) =
+            (options.parallelism.ranks, side_by_side(device, options.parallelism.ranks));
+        let shares =
+            Vec::from_iter(devices.iter().zip((0..ranks).map(|rank| Share { rank, ranks })));
+        let models = load_shares(checkpoint, &shares, drop).unwrap();
+        let options =
+            Options { dependent_launch: options.dependent_launch && ranks == 1, ..options.clone() };
+        let crew = Crew::new(&Vec::from_iter(devices.iter().zip(&models)), &options, limits);
+        Self { crew: crew.unwrap(), limits }
     }
 
     /// Fills every page and slot with NaN, so that reading what was never written shows.
-    pub fn poison(&mut self, device: &Device) {
-        for pool in [&mut self.runner.cache.pages, &mut self.runner.cache.slots] {
-            let nan = vec![0xff; pool.buffer().bytes()];
-            device.write(pool.buffer_mut(), &nan).unwrap();
+    pub fn poison(&mut self) {
+        for (device, cache) in &mut self.crew.caches {
+            for pool in [&mut cache.pages, &mut cache.slots] {
+                let nan = vec![0xff; pool.buffer().bytes()];
+                device.write(pool.buffer_mut(), &nan).unwrap();
+            }
         }
     }
 
@@ -63,8 +78,8 @@ impl Session {
     }
 
     pub fn step(&mut self, family: Family, runs: Vec<Run>) -> Vec<Token> {
-        self.runner.submit(&Step { family, runs, awaits_shapes: false }).unwrap();
-        self.runner
+        self.crew.submit(&Step { family, runs, awaits_shapes: false }).unwrap();
+        self.crew
             .collect()
             .unwrap()
             .into_iter()
@@ -89,7 +104,7 @@ impl Session {
                 .filter(|position| (first..first + tokens.len()).contains(position));
             let rows: Vec<_> = inside.map(|position| position - first).collect();
             logits.extend(
-                self.runner.logits(&Step { family, runs, awaits_shapes: false }, &rows).unwrap(),
+                self.crew.logits(&Step { family, runs, awaits_shapes: false }, &rows).unwrap(),
             );
         }
         logits

@@ -8,6 +8,8 @@ mod library;
 mod oracle;
 mod ordering;
 mod promise;
+mod ranks;
+mod released;
 mod start;
 
 use engine::{Site, engine_tests};

@@ -1,22 +1,41 @@
 //! The forward pass against transformers.
 
+use std::path::Path;
+
 use lockstream::internals::*;
 
 use crate::common::oracle::{assert_rounded_model_is_near, folders, measure};
+use crate::common::ranks::with_ranks;
 
-#[test]
-#[ignore = "needs checkpoints from tools/oracle"]
-fn float32_matches_the_oracles_at_every_position() {
-    for folder in folders() {
-        let options = Options { float32: true, ..Options::default() };
-        for errors in measure(&Device::cpu(), &folder, &options) {
-            assert!(errors.maximum() <= 1e-4, "{}: {}", folder.display(), errors.way);
-        }
+fn assert_exact(folder: &Path, ranks: usize) {
+    for errors in measure(&Device::cpu(), folder, &Options { float32: true, ..with_ranks(ranks) }) {
+        assert!(errors.maximum() <= 1e-4, "{}: {}", folder.display(), errors.way);
     }
 }
 
 #[test]
 #[ignore = "needs checkpoints from tools/oracle"]
+fn float32_matches_the_oracles_at_every_position() {
+    folders().iter().for_each(|folder| assert_exact(folder, 1));
+}
+
+#[test]
+#[ignore = "needs checkpoints from tools/oracle"]
+fn so_does_every_number_of_ranks_that_an_oracle_allows() {
+    let mut tried = 0;
+    for folder in folders() {
+        let checkpoint = Checkpoint::open_dummy(&folder).unwrap();
+        let allowed = |&ranks: &usize| checkpoint.config().check_ranks(ranks).is_ok();
+        for ranks in [2, 4, 8].into_iter().filter(allowed) {
+            assert_exact(&folder, ranks);
+            tried += 1;
+        }
+    }
+    assert!(tried > 0, "no oracle has a shape that ranks can share");
+}
+
+#[test]
+#[ignore = "needs checkpoints from tools/oracle"]
 fn the_rounded_model_is_near_the_oracles() {
-    assert_rounded_model_is_near(&Device::cpu());
+    assert_rounded_model_is_near(&Device::cpu(), &Options::default());
 }

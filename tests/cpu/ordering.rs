@@ -1,9 +1,13 @@
 //! The checker against the real model's lists.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use lockstream::graphs::{Error, Instruction, Plan};
 use lockstream::internals::*;
+
+use crate::common::ranks::with_ranks;
+use crate::common::session::limits;
 
 /// Deletes each wait in turn, and gives the buffers of the races that the checker then finds.
 fn races_without_each_wait(plan: &Plan) -> Vec<String> {
@@ -54,4 +58,36 @@ fn no_wait_of_the_real_models_decode_step_can_be_deleted() {
         assert!(buffers.len() > 4 * checkpoint.config().num_hidden_layers);
         assert!(buffers.iter().any(|buffer| buffer.starts_with("cache")), "{buffers:?}");
     }
+}
+
+/// The stream of each node with one of these names, in a step of Flash's on one rank of four.
+fn streams_of(family: Family, rows: usize, names: [&[&str]; 2]) -> [BTreeSet<usize>; 2] {
+    let checkpoint = Checkpoint::open_dummy(Path::new("configs/flash")).unwrap();
+    let mut config = checkpoint.config().clone();
+    config.num_hidden_layers = 5;
+    config.compress_ratios.truncate(5);
+    let sizes = Limits { prefill_draws: 1, ..limits(&config, 1, 8192, rows) };
+    let (device, checkpoint) = (Device::dry_gpu(188), Checkpoint::dummy(config));
+    let blueprint = Blueprint::new(&device, &checkpoint, &with_ranks(4), sizes, &|_| ()).unwrap();
+    let plan = blueprint.forward(family, rows).unwrap();
+    names.map(|names| {
+        let stream = |instruction: &Instruction| match *instruction {
+            Instruction::Launch { node, stream, .. } => {
+                names.contains(&plan.node_name(node)).then_some(stream)
+            }
+            _ => None,
+        };
+        plan.instructions().iter().filter_map(stream).collect()
+    })
+}
+
+#[test]
+fn collectives_are_in_line_in_decode_and_beside_the_experts_in_a_large_prefill() {
+    let names: [&[_]; 2] = [&["all_reduce", "send", "receive"], &["expert_linear"]];
+    assert_eq!(streams_of(Family::Decode, 1, names), [BTreeSet::from([0]), BTreeSet::from([0])]);
+    let [collectives, experts] = streams_of(Family::Prefill, 8192, names);
+    assert!(
+        collectives.len() == 1 && collectives.is_disjoint(&experts),
+        "{collectives:?}, {experts:?}"
+    );
 }

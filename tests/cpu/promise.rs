@@ -10,6 +10,7 @@ fn subjects() -> [Subject; 2] {
         device: Device::cpu(),
         checkpoint: small_random_model(),
         fp8_index_keys,
+        ranks: 1,
         scale: Scale { cases: 4, requests: 4, prompt: 300 },
     })
 }

@@ -6,6 +6,8 @@ use lockstream::internals::*;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
+use crate::common::ranks::with_ranks;
+
 const DEMO: &str = "demo/model";
 
 fn refusal(checkpoint: &Checkpoint, options: Options) -> String {
@@ -61,6 +63,9 @@ fn options_that_cannot_hold_name_their_flags() {
     for (options, parts) in [
         (Options { context_length: Some(70_000), ..plain() }, ["--context-length", "65536"]),
         (Options { max_running_requests: Some(0), ..plain() }, ["--max-running-requests", "0"]),
+        (with_ranks(3), ["--tp-size is 3", "1, 2, 4 or 8"]),
+        (with_ranks(0), ["--tp-size is 0", "1, 2, 4 or 8"]),
+        (with_ranks(4), ["--tp-size is 4", "`o_groups` is 2"]),
         (Options { mem_fraction: 1.5, ..plain() }, ["--mem-fraction-static", "1.5"]),
         (Options { mem_fraction: 1e-7, ..plain() }, ["--mem-fraction-static", "9.0 MB of weights"]),
         (

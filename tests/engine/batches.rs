@@ -3,7 +3,7 @@
 use lockstream::internals::*;
 
 use super::gate::{Gate, wait_until};
-use super::rig::{Rig, due, model, pool_of, request};
+use super::rig::{Rig, USUAL, due, model, pool_of, request};
 use crate::SITE;
 use crate::common::session::{Session, limits};
 
@@ -54,11 +54,11 @@ pub fn f13_padding_rows_write_nothing() {
     let (device, checkpoint, asked) = (device(), model(), request(1, 3, 3));
     let sizes = limits(checkpoint.config(), 18, PAGE_TOKENS, 96);
     let mut session = Session::new(&device, &checkpoint, &pool_of(18), sizes);
-    let (due, draw) = (due(&asked, false), Some(asked.sampling));
-    session.poison(&device);
+    let (due, draw) = (due(&asked, USUAL), Some(asked.sampling));
+    session.poison();
     let mut step = |family, slots: std::ops::Range<usize>, start, input: Input| {
         let others = |session: &Session| {
-            let Cache { slots: states, pages, .. } = &session.runner.cache;
+            let Cache { slots: states, pages, .. } = &session.crew.caches[0].1;
             let row = |pool: &Matrix<u8>, row| pool.view(row..row + 1).download(&device).unwrap();
             let idle = (0..18).filter(|slot| !slots.contains(slot));
             Vec::from_iter(idle.map(|slot| (row(states, slot), row(pages, session.page(slot, 0)))))
@@ -85,7 +85,7 @@ pub fn f14_pages_beyond_four_gibibytes_are_computed_and_copied() {
     let sizes =
         Limits { pages: pages[2] as usize + 1, ..limits(checkpoint.config(), 1, PAGE_TOKENS, 130) };
     let mut session = Session::new(&device, &checkpoint, &pool_of(1), sizes);
-    let pool = session.runner.cache.pages.share();
+    let pool = session.crew.caches[0].1.pages.share();
     let mut tokens = Vec::new();
     for index in 0..13 {
         let page = pages[index / 5];
@@ -102,5 +102,5 @@ pub fn f14_pages_beyond_four_gibibytes_are_computed_and_copied() {
         let run = Run { pages: vec![page], ..session.run(0, start, input, Some(asked.sampling)) };
         tokens.extend(session.step(family, vec![run]));
     }
-    assert_eq!(tokens, due(&asked, false));
+    assert_eq!(tokens, due(&asked, USUAL));
 }

@@ -7,7 +7,7 @@ use lockstream::internals::*;
 use serde::Deserialize;
 
 use super::gate::{Gate, wait_until};
-use super::rig::{Rig, in_mode, plain, pool_of};
+use super::rig::{Rig, in_mode, on_ranks, plain, pool_of};
 use crate::SITE;
 
 const EOS: u32 = 1;
@@ -105,10 +105,14 @@ fn crowd<'a>(rig: &Rig, later: impl Iterator<Item = &'a Request>) -> Vec<(Reques
     turns
 }
 
-fn agents_under_pressure_get_their_own_tokens(modes: &[Mode], fp8_index_keys: bool) {
+pub fn agents_under_pressure_get_their_own_tokens(
+    modes: &[Mode],
+    fp8_index_keys: bool,
+    ranks: usize,
+) {
     let demo = || Checkpoint::open(Path::new("demo/model")).unwrap();
     let (openings, results, agents) = (cases("open"), cases("result"), SITE.conversations);
-    let small = Options { fp8_index_keys, ..pool_of(agents.max(20)) };
+    let small = on_ranks(ranks, Options { fp8_index_keys, ..pool_of(agents.max(20)) });
     let options = Options {
         context_length: Some(12 * PAGE_TOKENS),
         max_running_requests: Some(agents),
@@ -144,9 +148,9 @@ fn agents_under_pressure_get_their_own_tokens(modes: &[Mode], fp8_index_keys: bo
 }
 
 pub fn agents_under_pressure_get_their_own_tokens_with_bf16_keys() {
-    agents_under_pressure_get_their_own_tokens(&[Mode::Local], false);
+    agents_under_pressure_get_their_own_tokens(&[Mode::Local], false, 1);
 }
 
 pub fn agents_under_pressure_get_their_own_tokens_with_fp8_keys() {
-    agents_under_pressure_get_their_own_tokens(&[Mode::Prefill, Mode::Decode], true);
+    agents_under_pressure_get_their_own_tokens(&[Mode::Prefill, Mode::Decode], true, 1);
 }

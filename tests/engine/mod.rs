@@ -10,6 +10,7 @@ mod gate;
 pub mod handovers;
 pub mod memory;
 pub mod pairing;
+pub mod ranks;
 mod rig;
 pub mod shaping;
 pub mod verifying;
@@ -76,4 +77,19 @@ macro_rules! engine_tests {
     };
 }
 
-pub(crate) use engine_tests;
+/// The same for the tests with several ranks.
+macro_rules! rank_tests {
+    ($(#[$attribute:meta])?) => {
+        use $crate::engine::engine_tests;
+
+        engine_tests! { @each [$(#[$attribute])?]
+            ranks::both_tiers_preemption_and_handovers_reach_every_rank,
+            ranks::damage_on_any_rank_is_named_with_that_rank,
+            ranks::prefill_and_decode_may_have_different_numbers_of_ranks,
+            ranks::f17_a_frozen_or_dead_rank_fails_health_and_its_requests,
+            ranks::f18_peer_access_that_loses_writes_gives_way_to_host_memory,
+        }
+    };
+}
+
+pub(crate) use {engine_tests, rank_tests};

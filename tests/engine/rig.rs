@@ -65,20 +65,31 @@ pub fn request(theme: u64, prompt: usize, reply: usize) -> Request {
     }
 }
 
-pub fn plain_engine(fp8_index_keys: bool) -> &'static Engine {
-    static ENGINES: [OnceLock<Engine>; 2] = [OnceLock::new(), OnceLock::new()];
+/// The same on so many ranks, which share the first card.
+pub fn on_ranks(ranks: usize, mut options: Options) -> Options {
+    (options.parallelism.ranks, options.parallelism.gpu_ids) = (ranks, vec![0; ranks]);
+    options
+}
+
+/// The options that may change a reply: whether index keys are FP8, and the number of ranks.
+type Arithmetic = (bool, usize);
+
+pub const USUAL: Arithmetic = (false, 1);
+
+pub fn plain_engine((fp8_index_keys, ranks): Arithmetic) -> &'static Engine {
+    static ENGINES: [[OnceLock<Engine>; 2]; 2] = [const { [const { OnceLock::new() }; 2] }; 2];
     let options = plain(Options { fp8_index_keys, ..pool_of(CONTEXT / PAGE_TOKENS) });
-    let start = || Engine::start(&model(), &options, &|_, _| ()).unwrap();
-    ENGINES[usize::from(fp8_index_keys)].get_or_init(start)
+    let start = || Engine::start(&model(), &on_ranks(ranks, options), &|_, _| ()).unwrap();
+    ENGINES[ranks - 1][usize::from(fp8_index_keys)].get_or_init(start)
 }
 
 /// What the plain engine gives.
-pub fn due(request: &Request, fp8_index_keys: bool) -> Vec<Token> {
+pub fn due(request: &Request, arithmetic: Arithmetic) -> Vec<Token> {
     static KNOWN: LazyLock<Mutex<HashMap<String, Vec<Token>>>> = LazyLock::new(Mutex::default);
-    let key = format!("{request:?} {fp8_index_keys}");
+    let key = format!("{request:?} {arithmetic:?}");
     let known = KNOWN.lock().unwrap().get(&key).cloned();
     let tokens =
-        known.unwrap_or_else(|| plain_engine(fp8_index_keys).generate(request.clone()).unwrap().0);
+        known.unwrap_or_else(|| plain_engine(arithmetic).generate(request.clone()).unwrap().0);
     KNOWN.lock().unwrap().insert(key, tokens.clone());
     tokens
 }
@@ -122,7 +133,7 @@ pub fn assert_names<T>(outcome: Result<T>, parts: &[&str]) {
 
 pub struct Pending {
     request: Request,
-    fp8_index_keys: bool,
+    arithmetic: Arithmetic,
     /// Only where prefill is an engine of its own.
     pub prefill: Option<Half>,
     pub decode: Half,
@@ -133,7 +144,7 @@ impl Pending {
     #[track_caller]
     pub fn assert_same(&self) -> usize {
         let (prefilled, tokens) = self.decode.reply().unwrap();
-        assert_eq!(tokens, due(&self.request, self.fp8_index_keys));
+        assert_eq!(tokens, due(&self.request, self.arithmetic));
         prefilled.cached_tokens
     }
 }
@@ -274,7 +285,8 @@ impl Rig {
         let half = |engine| Half::new(engine, routed.clone(), shaper()).unwrap();
         let (decode, prefill) = self.engines.split_last().unwrap();
         let (decode, prefill) = (half(decode), prefill.first().map(half));
-        Pending { request, fp8_index_keys: self.options.fp8_index_keys, prefill, decode }
+        let arithmetic = (self.options.fp8_index_keys, self.options.parallelism.ranks);
+        Pending { request, arithmetic, prefill, decode }
     }
 
     /// Prefill's first and decode's last.

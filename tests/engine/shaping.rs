@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use lockstream::internals::*;
 
-use super::rig::{Half, Rig, due, in_mode, plain_engine, pool_of, request};
+use super::rig::{Half, Rig, USUAL, due, in_mode, plain_engine, pool_of, request};
 
 /// Allows every fourth token, counted from the last one drawn. Now and then it is too slow for its
 /// step, which must then be repeated.
@@ -38,8 +38,8 @@ pub fn shaped_draws_obey_their_masks_and_ignore_the_batch_and_the_handover() {
         Request { sampling: Sampling { temperature, seed: 5, ..plain.sampling }, ..plain }
     });
     let alone = requests.clone().map(|request| {
-        let unshaped = due(&request, false);
-        let half = Half::new(plain_engine(false), request, shaper(false)).unwrap();
+        let unshaped = due(&request, USUAL);
+        let half = Half::new(plain_engine(USUAL), request, shaper(false)).unwrap();
         let tokens = half.reply().unwrap().1;
         assert!((1..).zip(&tokens).all(|(at, token)| token.id % 4 == at % 4));
         assert_eq!(tokens[0].top, unshaped[0].top);
@@ -59,7 +59,7 @@ pub fn a_prompts_scores_are_those_that_drawing_it_would_give() {
     let mut asked = request(1, 250, 1);
     let mut drawn = Vec::new();
     for _ in 0..20 {
-        drawn.extend(due(&asked, false));
+        drawn.extend(due(&asked, USUAL));
         asked.prompt.push(drawn.last().unwrap().id);
     }
     let rig = Rig::new(in_mode(Mode::Local, pool_of(4)));
@@ -67,6 +67,6 @@ pub fn a_prompts_scores_are_those_that_drawing_it_would_give() {
     let scored = rig.submit(Request { score_from: Some(250), ..asked.clone() });
     let (prefilled, tokens) = scored.decode.reply().unwrap();
     assert_eq!((prefilled.scores, prefilled.cached_tokens), (drawn, 0));
-    assert_eq!(tokens, due(&asked, false));
+    assert_eq!(tokens, due(&asked, USUAL));
     rig.assert_clean();
 }

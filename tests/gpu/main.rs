@@ -1,7 +1,9 @@
 //! The kernels, on a card. These tests show as ignored, and fail if asked for without a GPU:
 //!
 //! ```sh
-//! cargo test --release --no-default-features --test gpu -- --ignored
+//! cargo test --release --no-default-features --test gpu -- --ignored --skip ranks::
+//! CUDA_DEVICE_MAX_CONNECTIONS=32 \
+//!     cargo test --release --no-default-features --test gpu -- --ignored ranks:: --test-threads 1
 //! ```
 
 #[path = "../common/mod.rs"]
@@ -11,6 +13,7 @@ mod engine;
 mod kernels;
 mod oracle;
 mod promise;
+mod ranks;
 
 use engine::{Site, engine_tests};
 use lockstream::internals::{Device, DeviceChoice};

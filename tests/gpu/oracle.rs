@@ -3,5 +3,5 @@
 #[test]
 #[ignore = "needs a GPU, and checkpoints from tools/oracle"]
 fn the_kernels_are_near_the_oracles() {
-    crate::common::oracle::assert_rounded_model_is_near(&crate::gpu());
+    crate::common::oracle::assert_rounded_model_is_near(&crate::gpu(), &Default::default());
 }

@@ -25,12 +25,14 @@ fn subjects() -> [Subject; 2] {
             device: gpu(),
             checkpoint: small_random_model(),
             fp8_index_keys: true,
+            ranks: 1,
             scale: small,
         },
         Subject {
             device: gpu(),
             checkpoint: wide_random_model(),
             fp8_index_keys: false,
+            ranks: 1,
             scale: wide,
         },
     ]

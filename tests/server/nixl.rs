@@ -23,7 +23,9 @@ fn a_read_that_timed_out_keeps_its_frame_and_never_reaches_the_pool() {
         (Device::cpu(), CacheLayout::new(&[4], RowFormat::KvFp8, RowFormat::KeyFp8));
     let bytes = layout.page_bytes();
     let cache = Cache::allocate(&device, layout, FRAMES as usize + 1, (1, 0), 1).unwrap();
-    let areas = Arc::new(Areas::allocate(&device, &cache, Tiers::default(), None).unwrap());
+    let areas = Arc::new(
+        Areas::allocate(&[(device.clone(), cache.share())], Tiers::default(), None).unwrap(),
+    );
     let decode = Nixl::new(areas, Duration::from_secs(2)).unwrap();
 
     let config = AgentConfig { enable_prog_thread: false, ..AgentConfig::default() };

@@ -24,6 +24,27 @@ fn the_budget_follows_the_card_and_the_index_keys() {
 }
 
 #[test]
+fn flash_fits_two_cards_or_more_and_workers_on_the_same_cards_split_them() {
+    let table = |flags| output_of(&mut plan(&format!("--model configs/flash --tp-size {flags}"))).0;
+    let two = table("2");
+    assert!(
+        two.starts_with("Prefill and decode, for each rank, on the cards [0, 1]:\nweights"),
+        "{two}"
+    );
+    let apart = table("4 --disaggregation-mode local");
+    assert!(apart.contains("Decode, for each rank, on the cards [4, 5, 6, 7]"), "{apart}");
+    let together = table("2 --disaggregation-mode local --cards 2");
+    assert_eq!(together.matches("on the cards [0, 1]").count(), 2, "{together}");
+    let tokens = |table: &str| -> usize {
+        let pages = table.lines().find(|line| line.starts_with("pages")).unwrap();
+        pages.split_whitespace().nth(3).unwrap().parse().unwrap()
+    };
+    assert!(2 * tokens(&together) <= tokens(&two), "{two}{together}");
+    assert_fails(&mut plan("--model configs/flash --tp-size 2 --gpu-ids 0,0"), "GB of weights");
+    assert_fails(&mut plan("--model configs/flash --tp-size 4 --cards 2"), "there is no GPU 2");
+}
+
+#[test]
 fn the_picture_is_of_one_layer_and_names_each_waits_buffer() {
     let (dot, _) = output_of(&mut plan("--model configs/flash --dot"));
     assert_eq!(dot.matches("indexer_topk").count(), 1, "{dot}");

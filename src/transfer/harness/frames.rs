@@ -131,7 +131,7 @@ impl Worker {
             let words = (0..pool.bytes() as u64 / 8).map(|at| random_bits(seed, at));
             device.write(pool, cast_slice(&Vec::from_iter(words))).unwrap();
         }
-        let areas = Arc::new(Areas::allocate(&device, &cache, Tiers::default(), None).unwrap());
+        let areas = Arc::new(Areas::allocate(&[(device, cache)], Tiers::default(), None).unwrap());
         Self { areas, slots: Pool::new(slots), pages: Pool::new(pages) }
     }
 

@@ -1,0 +1,59 @@
+//! Brings files onto a device through a few pinned buffers, so that reading overlaps sending.
+
+use lockstream_graphs::Buffer;
+
+use super::{Device, Staging};
+use crate::error::Result;
+
+const BUFFERS: usize = 4;
+const BUFFER_BYTES: usize = 8 << 20;
+
+pub struct Uploader {
+    /// In the order of their use; none for a dry device.
+    ring: Vec<Staging>,
+}
+
+impl Uploader {
+    pub fn new(device: &Device) -> Result<Self> {
+        let count = if device.is_dry() { 0 } else { BUFFERS };
+        let ring = (0..count).map(|_| Staging::new(device, BUFFER_BYTES));
+        Ok(Self { ring: ring.collect::<Result<_>>()? })
+    }
+
+    /// Queues filling `to` with `pieces`, one after another.
+    pub fn send<'a>(
+        &mut self,
+        mut pieces: impl Iterator<Item = &'a [u8]>,
+        to: &mut Buffer,
+    ) -> Result<()> {
+        let mut rest: &[u8] = &[];
+        for start in (0..to.bytes()).step_by(BUFFER_BYTES) {
+            let Some(staging) = self.ring.first_mut() else { break };
+            let mut target = to.slice(start..to.bytes().min(start + BUFFER_BYTES));
+            let mut room = &mut staging.wait()?[..target.bytes()];
+            while !room.is_empty() {
+                if rest.is_empty() {
+                    rest = pieces.next().expect("the pieces fill the buffer");
+                }
+                let taken;
+                (taken, rest) = rest.split_at(rest.len().min(room.len()));
+                room.split_off_mut(..taken.len()).expect("it has room").copy_from_slice(taken);
+            }
+            staging.send_staged(&mut target)?;
+            self.ring.rotate_left(1);
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn pieces_of_any_size_arrive_in_order() {
+    let (device, bytes) = (Device::cpu(), (BUFFERS + 1) * BUFFER_BYTES + 77);
+    let file: Vec<u8> = (0..bytes).map(|at| (at % 251) as u8).collect();
+    let mut uploader = Uploader::new(&device).unwrap();
+    for piece in [1000, BUFFER_BYTES, bytes] {
+        let mut to = device.allocate("to", bytes).unwrap();
+        uploader.send(file.chunks(piece), &mut to).unwrap();
+        assert!(to.with_host(|arrived| arrived == file).unwrap(), "in pieces of {piece}");
+    }
+}

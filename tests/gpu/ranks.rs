@@ -1,0 +1,48 @@
+//! Ranks that share the card. Run these one at a time: freeing memory waits for every kernel on the
+//! card, and can hold up the launch that such a kernel is waiting for.
+
+use lockstream::internals::*;
+
+use crate::common::oracle::{ROUNDED_MEDIAN, assert_rounded_model_is_near};
+use crate::common::promise::Scale;
+use crate::common::ranks;
+use crate::engine::conversations::agents_under_pressure_get_their_own_tokens;
+use crate::engine::rank_tests;
+use crate::gpu;
+
+rank_tests!(#[ignore = "needs a GPU"]);
+
+#[test]
+#[ignore = "needs a GPU"]
+fn collectives_add_in_rank_order_at_every_size_and_on_every_route() {
+    ranks::collectives_add_in_rank_order_at_every_size_and_on_every_route(&gpu());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn two_four_and_eight_ranks_are_near_one_in_float32() {
+    for errors in ranks::errors_against_one_rank(&gpu(), &Options::default()) {
+        assert!(errors[errors.len() / 2] <= ROUNDED_MEDIAN && errors[errors.len() - 1].is_finite());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn two_ranks_keep_the_promise_through_every_kind_of_collective() {
+    let scale = Scale { cases: 4, requests: 24, prompt: 400 };
+    ranks::two_ranks_keep_the_promise_through_every_kind_of_collective(&gpu(), scale);
+}
+
+#[test]
+#[ignore = "needs a GPU, and checkpoints from tools/oracle"]
+fn two_ranks_are_near_the_oracles_through_every_kind_of_collective() {
+    for parallelism in ranks::every_kind_of_collective(2) {
+        assert_rounded_model_is_near(&gpu(), &Options { parallelism, ..Options::default() });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn agents_under_pressure_get_their_own_tokens_with_two_ranks_on_each_side() {
+    agents_under_pressure_get_their_own_tokens(&[Mode::Local], false, 2);
+}
