@@ -1,6 +1,8 @@
 use serde_json::{Value, json};
 
-use super::{Config, Yarn};
+use super::{Config, ROPE_PAIRS, Yarn};
+use crate::format::Row;
+use crate::reference::rope_table;
 
 /// DeepSeek-V4-Flash, cut to four layers and a draft layer.
 pub(in crate::model) const FLASH: &str = r#"{
@@ -200,6 +202,26 @@ fn compressing_layers_have_the_reference_yarn_frequencies() {
     let frequencies = parse(&flash()).rope_frequencies(true);
     for (pair, want) in [(1, 0.687656), (16, 2.265625e-3), (20, 2.969778e-4), (31, 5.680529e-7)] {
         assert_frequency(frequencies[pair], want);
+    }
+}
+
+/// The reference multiplies position and frequency in float32, so that an angle is as exact as
+/// these two roundings leave it, and no less.
+#[test]
+fn rotations_at_the_end_of_the_context_are_those_of_the_formula() {
+    let rows = [1_047_999, 1_048_000, 1_048_575].map(|position| Row { position, ..Row::PADDING });
+    for (compressed, theta) in [(false, 1e4f64), (true, 16e4)] {
+        let mut table = [0.0; 3 * 2 * ROPE_PAIRS];
+        rope_table(&rows, &parse(&flash()).rope_frequencies(compressed), 0, &mut table);
+        for (index, turn) in table.chunks_exact(2).enumerate() {
+            let (position, pair) = (rows[index / ROPE_PAIRS].position, (index % ROPE_PAIRS) as f64);
+            let ramp = if compressed { ((pair - 15.0) / 10.0).clamp(0.0, 1.0) } else { 0.0 };
+            let angle = f64::from(position) * theta.powf(-pair / 32.0) * (1.0 - ramp + ramp / 16.0);
+            let error = (f64::from(turn[0]) - angle.cos()).hypot(f64::from(turn[1]) - angle.sin());
+            // The first frequency is 1, which nothing rounds.
+            let rounding = if pair == 0.0 { 0.0 } else { 2.0 * f64::from(f32::EPSILON) * angle };
+            assert!(error <= rounding + 1e-7, "pair {pair} at {position} is off by {error}");
+        }
     }
 }
 
