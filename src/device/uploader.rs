@@ -1,12 +1,15 @@
 //! Brings files onto a device through a few pinned buffers, so that reading overlaps sending.
 
 use lockstream_graphs::Buffer;
+use rayon::prelude::*;
 
 use super::{Device, Staging};
 use crate::error::Result;
 
 const BUFFERS: usize = 4;
-const BUFFER_BYTES: usize = 8 << 20;
+const BUFFER_BYTES: usize = 16 << 20;
+/// The most that one thread copies at a time.
+const TASK_BYTES: usize = 128 << 10;
 
 pub struct Uploader {
     /// In the order of their use; none for a dry device.
@@ -20,7 +23,8 @@ impl Uploader {
         Ok(Self { ring: ring.collect::<Result<_>>()? })
     }
 
-    /// Queues filling `to` with `pieces`, one after another.
+    /// Queues filling `to` with `pieces`, one after another. All cores copy them, since the page
+    /// faults of a mapped file hold one core to a fraction of the bus's rate.
     pub fn send<'a>(
         &mut self,
         mut pieces: impl Iterator<Item = &'a [u8]>,
@@ -31,14 +35,16 @@ impl Uploader {
             let Some(staging) = self.ring.first_mut() else { break };
             let mut target = to.slice(start..to.bytes().min(start + BUFFER_BYTES));
             let mut room = &mut staging.wait()?[..target.bytes()];
+            let mut copies = Vec::new();
             while !room.is_empty() {
                 if rest.is_empty() {
                     rest = pieces.next().expect("the pieces fill the buffer");
                 }
                 let taken;
-                (taken, rest) = rest.split_at(rest.len().min(room.len()));
-                room.split_off_mut(..taken.len()).expect("it has room").copy_from_slice(taken);
+                (taken, rest) = rest.split_at(rest.len().min(room.len()).min(TASK_BYTES));
+                copies.push((room.split_off_mut(..taken.len()).expect("it has room"), taken));
             }
+            copies.into_par_iter().for_each(|(to, from)| to.copy_from_slice(from));
             staging.send_staged(&mut target)?;
             self.ring.rotate_left(1);
         }

@@ -1,9 +1,8 @@
 //! Brings one rank's share of a checkpoint onto a device, or makes up random weights there.
 
-use std::ops::Range;
-
 use bytemuck::{Pod, pod_read_unaligned};
 use half::bf16;
+use rayon::prelude::*;
 use safetensors::Dtype;
 
 use super::{Checkpoint, Config};
@@ -43,6 +42,21 @@ pub(super) enum Cut {
 
 /// A matrix of a checkpoint: its name without the suffix, its rows there, and its cut.
 pub(super) type Stem = (String, usize, Cut);
+
+/// A tensor's bytes, with its rows and its cut.
+#[derive(Clone, Copy)]
+struct Source<'a>(&'a [u8], usize, Cut);
+
+impl<'a> Source<'a> {
+    /// What a rank has of it.
+    fn pieces(self, share: Share) -> impl Iterator<Item = &'a [u8]> {
+        let Self(bytes, rows, cut) = self;
+        let share = if cut == Cut::Whole { Share::WHOLE } else { share };
+        let run = bytes.len() / if cut == Cut::Columns && share.ranks > 1 { rows } else { 1 };
+        let own = share.of(run);
+        bytes.chunks(run).map(move |run| &run[own.clone()])
+    }
+}
 
 /// On a dry device every tensor is checked and counted, and none is read.
 pub(super) struct Loader<'a> {
@@ -90,7 +104,8 @@ impl<'a> Loader<'a> {
             fill_random(&mut self.fills, random, seed, matrix.buffer_mut())?;
             (self.progress)(matrix.buffer().bytes());
         } else {
-            self.copy(self.checkpoint.tensor(name, T::DTYPE, shape)?, cut, &mut matrix)?;
+            let bytes = self.checkpoint.tensor(name, T::DTYPE, shape)?;
+            self.copy(&[Source(bytes, rows, cut)], &mut matrix)?;
         }
         Ok(matrix)
     }
@@ -127,12 +142,8 @@ impl<'a> Loader<'a> {
             let seed = self.next_seed(if is_whole { Cut::Whole } else { stems[0].2 });
             fill_random_weights(&mut self.fills, gain, seed, &mut weights)?;
             (self.progress)(weights.bytes());
-            return Ok(weights);
-        }
-        let mut first = 0;
-        for (stem, [rows, _]) in stems.iter().zip(own) {
-            self.copy_matrix(stem, inputs, first..first + rows, &weights)?;
-            first += rows;
+        } else {
+            self.copy_stack(stems, inputs, &mut weights)?;
         }
         Ok(weights)
     }
@@ -172,16 +183,14 @@ impl<'a> Loader<'a> {
     }
 
     /// Scales are cut as their values are, since a share is made of whole blocks.
-    fn copy_matrix(
-        &mut self,
-        &(ref stem, rows, cut): &Stem,
-        inputs: usize,
-        place: Range<usize>,
-        to: &Weights,
-    ) -> Result<()> {
+    fn copy_stack(&mut self, stems: &[Stem], inputs: usize, to: &mut Weights) -> Result<()> {
         let (checkpoint, format) = (self.checkpoint, to.format());
-        let tensor = |suffix: &str, dtype, shape: &[usize]| {
-            checkpoint.tensor(&format!("{stem}.{suffix}"), dtype, shape)
+        let tensors = |suffix: &str, dtype, shape: &dyn Fn(usize) -> [usize; 2]| {
+            let find = |&(ref stem, rows, cut): &Stem| {
+                let bytes = checkpoint.tensor(&format!("{stem}.{suffix}"), dtype, &shape(rows))?;
+                Ok(Source(bytes, shape(rows)[0], cut))
+            };
+            stems.iter().map(find).collect::<Result<Vec<_>>>()
         };
         let (dtype, cols) = match format {
             WeightFormat::Bf16 => (Dtype::BF16, inputs),
@@ -189,40 +198,42 @@ impl<'a> Loader<'a> {
             WeightFormat::Mxfp4 => (Dtype::I8, inputs / 2),
             WeightFormat::Nvfp4 => (Dtype::U8, inputs / 2),
         };
-        self.copy(
-            tensor("weight", dtype, &[rows, cols])?,
-            cut,
-            &mut to.values.view(place.clone()),
-        )?;
-        let [first, end] = [place.start, place.end].map(|row| format.scale_shape(row, inputs)[0]);
-        let scale_shape = format.scale_shape(rows, inputs);
+        self.copy(&tensors("weight", dtype, &|rows| [rows, cols])?, &mut to.values)?;
+        let scale_shape = |rows| format.scale_shape(rows, inputs);
         let scales = match format {
             WeightFormat::Bf16 => return Ok(()),
             WeightFormat::Nvfp4 => {
-                let mut factor =
-                    to.factors.view(place.start / place.len()..place.end / place.len());
-                self.copy(tensor("weight_scale_2", Dtype::F32, &[])?, Cut::Whole, &mut factor)?;
-                tensor("weight_scale", Dtype::F8_E4M3, &scale_shape)?
+                let factor = |(stem, ..): &Stem| {
+                    let bytes =
+                        checkpoint.tensor(&format!("{stem}.weight_scale_2"), Dtype::F32, &[]);
+                    Ok(Source(bytes?, 1, Cut::Whole))
+                };
+                self.copy(&stems.iter().map(factor).collect::<Result<Vec<_>>>()?, &mut to.factors)?;
+                tensors("weight_scale", Dtype::F8_E4M3, &scale_shape)?
             }
             WeightFormat::Fp8 | WeightFormat::Mxfp4 => {
-                let scales = tensor("scale", Dtype::F8_E8M0, &scale_shape)?;
-                self.require_usable(stem, own_bytes(self.share, scales, scale_shape[0], cut))?;
+                let scales = tensors("scale", Dtype::F8_E8M0, &scale_shape)?;
+                self.require_usable(stems, &scales)?;
                 scales
             }
         };
-        self.copy(scales, cut, &mut to.scales.view(first..end))
+        self.copy(&scales, &mut to.scales)
     }
 
-    fn require_usable<'b>(&self, stem: &str, scales: impl Iterator<Item = &'b [u8]>) -> Result<()> {
-        let largest =
-            if self.device.is_dry() { 0 } else { scales.flatten().fold(0, |a, &b| b.max(a)) };
-        if largest > WeightFormat::LARGEST_SCALE {
-            return Err(Error::Checkpoint(format!(
-                "`{stem}.scale` holds the byte {largest}; the largest usable scale is {} (2^48)",
-                WeightFormat::LARGEST_SCALE
-            )));
+    fn require_usable(&self, stems: &[Stem], scales: &[Source<'_>]) -> Result<()> {
+        if self.device.is_dry() {
+            return Ok(());
         }
-        Ok(())
+        let (share, most) = (self.share, WeightFormat::LARGEST_SCALE);
+        let largest = |own: &Source<'_>| own.pieces(share).flatten().fold(0, |a, &b| b.max(a));
+        match scales.par_iter().position_first(|own| largest(own) > most) {
+            None => Ok(()),
+            Some(at) => Err(Error::Checkpoint(format!(
+                "`{}.scale` holds the byte {}; the largest usable scale is {most} (2^48)",
+                stems[at].0,
+                largest(&scales[at])
+            ))),
+        }
     }
 
     /// A hash-routed layer's experts for each token.
@@ -249,7 +260,7 @@ impl<'a> Loader<'a> {
             )));
         }
         let narrow: Vec<i32> = ids.iter().map(|&id| id as i32).collect();
-        self.copy(bytemuck::cast_slice(&narrow), Cut::Whole, &mut table)?;
+        self.copy(&[Source(bytemuck::cast_slice(&narrow), vocab_size, Cut::Whole)], &mut table)?;
         Ok(table)
     }
 
@@ -261,8 +272,10 @@ impl<'a> Loader<'a> {
         }
     }
 
-    fn copy<T: Pod>(&mut self, tensor: &[u8], cut: Cut, to: &mut Matrix<T>) -> Result<()> {
-        self.uploader.send(own_bytes(self.share, tensor, to.rows(), cut), to.buffer_mut())?;
+    /// Puts this rank's parts of the tensors on top of one another.
+    fn copy<T: Pod>(&mut self, tensors: &[Source<'_>], to: &mut Matrix<T>) -> Result<()> {
+        let pieces = tensors.iter().flat_map(|own| own.pieces(self.share));
+        self.uploader.send(pieces, to.buffer_mut())?;
         (self.progress)(to.buffer().bytes());
         Ok(())
     }
@@ -271,11 +284,4 @@ impl<'a> Loader<'a> {
         self.seed += 1;
         random_bits(if cut == Cut::Whole { 0 } else { self.share.rank as u64 }, self.seed)
     }
-}
-
-/// The pieces of a tensor that a rank has. `rows` matters only to a cut by columns.
-fn own_bytes(share: Share, tensor: &[u8], rows: usize, cut: Cut) -> impl Iterator<Item = &[u8]> {
-    let share = if cut == Cut::Whole { Share::WHOLE } else { share };
-    let runs = if cut == Cut::Columns && share.ranks > 1 { rows } else { 1 };
-    tensor.chunks(tensor.len() / runs).map(move |run| &run[share.of(run.len())])
 }
