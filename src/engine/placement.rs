@@ -43,11 +43,20 @@ impl Seating {
             )));
         }
         // Kernels that start early could fill a card while they wait for a rank that needs room on it.
-        let used = BTreeSet::from_iter(seating.tenants().map(|(card, _)| card));
-        if ranks > 1 && used.len() < seating.tenants().count() {
-            seating.workers.iter_mut().for_each(|(own, _)| own.dependent_launch = false);
+        // And the driver deals a graph's branches to hardware queues as it likes, so it might put one
+        // behind another rank's collective, which waits for that branch.
+        if seating.is_crowded() {
+            for (own, _) in &mut seating.workers {
+                (own.dependent_launch, own.multi_stream) = (false, false);
+            }
         }
         Ok(seating)
+    }
+
+    /// Whether ranks that wait for other ranks share a card.
+    pub fn is_crowded(&self) -> bool {
+        let used = BTreeSet::from_iter(self.tenants().map(|(card, _)| card));
+        self.workers[0].1.len() > 1 && used.len() < self.tenants().count()
     }
 
     /// The CPU counts as one card, which all ranks share.
@@ -128,15 +137,18 @@ mod tests {
         Seating::on_cards(&options, cards)
     }
 
-    /// Each worker's cards; then of the first, whether it launches dependently, the part of a card
-    /// that each rank has, and the workers that have that part together.
+    /// Each worker's cards; then whether they have streams and dependent launch; and of the first,
+    /// the part of a card that each rank has, and the workers that have that part together.
     #[track_caller]
     fn assert_seats(seating: Result<Seating>, cards: &[&[usize]], rest: (bool, usize, usize)) {
         let seating = seating.unwrap();
         assert_eq!(Vec::from_iter(seating.workers.iter().map(|(_, own)| &own[..])), cards);
         let (room, workers) =
             seating.room(cards[0], |_| Ok(Capacity { total: 8, free: 8 })).unwrap();
-        assert_eq!((seating.workers[0].0.dependent_launch, room.free, workers), rest);
+        assert_eq!((!seating.is_crowded(), room.free, workers), rest);
+        for (own, _) in &seating.workers {
+            assert_eq!([own.multi_stream, own.dependent_launch], [rest.0; 2]);
+        }
     }
 
     #[test]

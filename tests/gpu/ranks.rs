@@ -18,10 +18,16 @@ fn collectives_add_in_rank_order_at_every_size_and_on_every_route() {
     ranks::collectives_add_in_rank_order_at_every_size_and_on_every_route(&gpu());
 }
 
+/// The branches of so many graphs would share hardware queues, so graphs and streams take turns.
 #[test]
 #[ignore = "needs a GPU"]
 fn two_four_and_eight_ranks_are_near_one_on_the_cpu() {
-    for errors in ranks::errors_against_one_rank(&gpu(), &Options::default()) {
+    let [replayed, eager] = [true, false].map(|cuda_graph| {
+        let options = Options { cuda_graph, multi_stream: !cuda_graph, ..Options::default() };
+        ranks::errors_against_one_rank(&gpu(), &options)
+    });
+    assert_eq!(replayed, eager);
+    for errors in replayed {
         assert!(errors[errors.len() / 2] <= ROUNDED_MEDIAN && errors[errors.len() - 1].is_finite());
     }
 }
