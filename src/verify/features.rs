@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use crate::engine::{HostTier, Mode, Options, Totals};
+use crate::engine::{HostTier, Mode, Options, Seating, Totals};
 use crate::format::PAGE_TOKENS;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,10 +44,13 @@ impl Feature {
         }
     }
 
-    /// Why it is not tried, given the operator's options.
-    pub(super) fn excuse(self, options: &Options, on_gpu: bool) -> Option<&'static str> {
+    /// Why it is not tried, given the operator's options and the machine's cards, if it uses them.
+    pub(super) fn excuse(self, options: &Options, cards: Option<usize>) -> Option<&'static str> {
         match self {
-            Graphs | DependentLaunch if !on_gpu => Some("it needs a GPU"),
+            Graphs | DependentLaunch if cards.is_none() => Some("it needs a GPU"),
+            Streams | DependentLaunch if Features::of([self]).are_crowded(options, cards) => {
+                Some("ranks share a card")
+            }
             Graphs if !options.cuda_graph => Some("--disable-cuda-graph"),
             Streams if !options.multi_stream => Some("--disable-multi-stream"),
             DependentLaunch if !options.dependent_launch => Some("--disable-dependent-launch"),
@@ -86,6 +89,12 @@ impl Features {
         self.0.iter().copied()
     }
 
+    /// Whether ranks would share a card, and so go without streams and dependent launch.
+    pub fn are_crowded(&self, own: &Options, cards: Option<usize>) -> bool {
+        let seating = cards.map(|cards| Seating::on_cards(&self.options(own, 1, 1), cards));
+        matches!(seating, Some(Ok(seating)) if seating.is_crowded())
+    }
+
     /// The operator's options with exactly these features, for so many conversations of at most
     /// `pages`. The host tier and pre-emption get a pool that is too small.
     pub fn options(&self, own: &Options, conversations: usize, pages: usize) -> Options {
@@ -107,6 +116,10 @@ impl Features {
             ..own.clone()
         };
         options.disaggregation.mode = if has(Disaggregation) { Mode::Local } else { Mode::Unified };
+        if !has(Disaggregation) && own.disaggregation.mode == Mode::Local {
+            // The rest are decode's.
+            options.parallelism.gpu_ids.truncate(own.parallelism.ranks);
+        }
         options
     }
 }
@@ -130,5 +143,34 @@ impl fmt::Display for Features {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names: Vec<_> = self.iter().map(|feature| feature.to_string()).collect();
         f.write_str(&if names.is_empty() { "no feature".into() } else { names.join(" + ") })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn two_ranks_on(gpu_ids: &[usize]) -> Options {
+        let mut options = Options::default();
+        options.disaggregation.mode = Mode::Local;
+        (options.parallelism.ranks, options.parallelism.gpu_ids) = (2, gpu_ids.to_vec());
+        options
+    }
+
+    #[test]
+    fn what_a_shared_card_rules_out_is_not_called_tried() {
+        assert_eq!(Streams.excuse(&two_ranks_on(&[0, 0]), Some(1)), Some("ranks share a card"));
+        assert_eq!(Streams.excuse(&two_ranks_on(&[0, 0]), None), None);
+        // Two cards are enough for one worker, and not for both.
+        assert_eq!(DependentLaunch.excuse(&two_ranks_on(&[]), Some(2)), None);
+        let all = Features::of(Feature::ALL);
+        assert!(all.are_crowded(&two_ranks_on(&[]), Some(2)));
+        assert!(!all.are_crowded(&two_ranks_on(&[]), Some(4)));
+    }
+
+    #[test]
+    fn a_lone_worker_takes_prefills_cards() {
+        let options = Features::default().options(&two_ranks_on(&[3, 1, 2, 0]), 1, 1);
+        assert_eq!(Seating::on_cards(&options, 4).unwrap().workers[0].1, [3, 1]);
     }
 }

@@ -43,7 +43,8 @@ pub fn verify(
     report: &mut dyn FnMut(Line),
 ) -> Result<()> {
     let (device, config) = (pick_device(options)?, checkpoint.config());
-    let on_gpu = device.gpu().is_some();
+    let cards = device.gpu().map(|gpu| gpu.cards());
+    let on_gpu = cards.is_some();
     let conversations = settings.conversations.unwrap_or(if on_gpu { 80 } else { 8 });
     let script = Script::new(config, conversations, settings.turns, settings.seed);
     let (needed, context) = (script.pages() * PAGE_TOKENS, options.context_length);
@@ -75,7 +76,7 @@ pub fn verify(
 
     let mut usable = Vec::new();
     for feature in Feature::ALL {
-        if let Some(excuse) = feature.excuse(options, on_gpu) {
+        if let Some(excuse) = feature.excuse(options, cards) {
             session.note(&feature.to_string(), Outcome::Skipped, excuse.into(), None);
         } else {
             sound &= session.check(&feature.to_string(), &Features::of([feature]));
@@ -83,13 +84,22 @@ pub fn verify(
         }
     }
     let all = Features::of(usable);
-    let together = session.check("all together", &all);
-    if sound && !together {
-        session.narrow(all.clone())?;
+    let mut sets = vec![("all together", all.clone())];
+    // Where only a second worker crowds the cards, streams would otherwise never meet graphs.
+    let one_worker = all.without(Feature::Disaggregation);
+    if all.are_crowded(options, cards) && !one_worker.are_crowded(options, cards) {
+        sets.push(("all on one worker", one_worker));
+    }
+    for (check, features) in sets {
+        let passed = session.check(check, &features);
+        if sound && !passed {
+            session.narrow(features)?;
+        }
+        sound &= passed;
     }
     // The canary runs steps one at a time, which might hide a race from the check above.
     session.options.cache_canary = true;
-    sound &= together & session.check("all, with the canary", &all);
+    sound &= session.check("all, with the canary", &all);
     session.options.cache_canary = false;
     if sound && !settings.soak.is_zero() {
         session.soak(&all, &device, settings)?;
