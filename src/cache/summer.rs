@@ -35,11 +35,8 @@ impl Summer {
         let mut sums = Matrix::zeros(device, "checksums", most, components.len())?;
         let mut rec = Recording::<bf16>::new(device, Family::Decode)?;
         ops::checksum(&mut rec, &areas.rows(area), &units, &extents, &mut sums)?;
-        // It follows a copy and not a kernel, and its queue has one stream.
-        let mut ordering = lockstream_graphs::Options::default();
-        (ordering.streams, ordering.dependent_launch) = (1, false);
         Ok(Self {
-            program: device.bind_alone(rec.finish(&ordering)?, false)?,
+            program: rec.bind_in_line()?,
             outgoing: Staging::new(device, units.buffer().bytes())?,
             incoming: Staging::new(device, sums.buffer().bytes())?,
             components,

@@ -127,8 +127,10 @@ impl Execute for Crew {
     }
 
     fn shape(&mut self, shapes: &[Shaped]) -> Result<()> {
-        let own = shapes.to_vec();
-        self.tell(move |_, runner| runner.shape(&own).map(|()| None));
+        if !self.others.is_empty() {
+            let own = shapes.to_vec();
+            self.tell(move |_, runner| runner.shape(&own).map(|()| None));
+        }
         let outcome = self.first.shape(shapes);
         self.own(outcome)
     }

@@ -137,9 +137,7 @@ impl Trial {
         let mut out = Matrix::zeros(device, "test sum", rows, TEST_WIDTH)?;
         let mut rec = Recording::new(device, Family::Decode)?;
         ops::all_reduce(&mut rec, member, &Sum { terms: message.share(), extra: None }, &mut out)?;
-        let mut ordering = lockstream_graphs::Options::default();
-        (ordering.streams, ordering.dependent_launch) = (1, false);
-        let program = device.bind_alone(rec.finish(&ordering)?, false)?;
+        let program = rec.bind_in_line()?;
         Ok(Self { device: device.clone(), member: Arc::clone(member), program, message, out })
     }
 

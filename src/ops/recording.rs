@@ -8,7 +8,7 @@ use lockstream_graphs::{
     Addresses, Buffer, Geometry, HostMemory, NodeBuilder, Options, Plan, Read, Recorder, Write,
 };
 
-use crate::device::{Device, KernelSet, KernelSpec, Kernels, Matrix};
+use crate::device::{Device, KernelSet, KernelSpec, Kernels, Matrix, Program};
 use crate::error::{Error, Result};
 use crate::format::{Activation, Family};
 
@@ -74,6 +74,13 @@ impl<A: Activation> Recording<A> {
     /// Runs the ops once, and waits for them.
     pub fn run(self) -> Result<()> {
         self.device.run_once(self.recorder.finish(&Options::default())?)
+    }
+
+    /// Readies the ops to run eagerly, one after another, on any queue of the device.
+    pub(crate) fn bind_in_line(self) -> Result<Program> {
+        let mut ordering = Options::default();
+        (ordering.streams, ordering.dependent_launch) = (1, false);
+        self.device.bind_alone(self.recorder.finish(&ordering)?, false)
     }
 
     pub(crate) fn family(&self) -> Family {
