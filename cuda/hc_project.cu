@@ -36,15 +36,18 @@ __device__ inline void load_pieces(const float* from, bool present, Pairs (&piec
   }
 }
 
+__device__ inline const bf16* term(const HcProjectParams& p, i64 token, int i) {
+  return i < TERMS ? p.terms + (token * TERMS + i) * WIDTH : p.extra + token * WIDTH;
+}
+
 __device__ inline void write_back(Pairs (&x)[STREAMS], const HcProjectParams& p, i64 token,
                                   int channel) {
   Pack<float, 8> y = {};
 #pragma unroll
   for (int i = 0; i < TERMS + EXTRA; ++i) {
-    const bf16* row = i < TERMS ? p.terms + (token * TERMS + i) * WIDTH : p.extra + token * WIDTH;
-    const auto term = load<8>(row + channel);
+    const auto own = load<8>(term(p, token, i) + channel);
 #pragma unroll
-    for (int j = 0; j < 8; ++j) y[j] += term[j];
+    for (int j = 0; j < 8; ++j) y[j] += own[j];
   }
   const auto gate = load<HC_GATES>(p.gates + token * HC_GATES);
   Pack<float, 8> old[STREAMS];
@@ -63,6 +66,21 @@ __device__ inline void write_back(Pairs (&x)[STREAMS], const HcProjectParams& p,
     }
     x[to] = pack(mixed);
   }
+}
+
+// Sends the block's slice of the 16 tokens from `first` on to L2. The weights leave no registers to
+// load a tile ahead into.
+__device__ inline void prefetch_tile(const HcProjectParams& p, int first) {
+  const i64 token = first + threadIdx.x / 8;
+  if (token >= p.count) return;
+  static_assert(HC_SLICE * sizeof(bf16) == 2 * 128);  // Two lines, so eight threads take four rows.
+  const int channel = blockIdx.x * HC_SLICE + threadIdx.x % 2 * 64, row = threadIdx.x % 8 / 2;
+  prefetch(p.streams + (token * STREAMS + row) * WIDTH + channel);
+#pragma unroll
+  for (int i = 0; i < TERMS + EXTRA; i += 4) {
+    if (i + row < TERMS + EXTRA) prefetch(term(p, token, i + row) + channel);
+  }
+  if (TERMS > 0 && threadIdx.x % 8 == 0) prefetch(p.gates + token * HC_GATES);
 }
 
 KERNEL(hc_project, HcProjectParams) {
@@ -88,6 +106,7 @@ KERNEL(hc_project, HcProjectParams) {
       x[i / STREAMS][i % STREAMS] =
           load_pack<u32, 4>(p.streams + (token * STREAMS + i % STREAMS) * WIDTH + channel);
     }
+    prefetch_tile(p, first + 16 * gridDim.y);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const i64 token = first + 8 * half + g;
