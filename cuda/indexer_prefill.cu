@@ -58,14 +58,16 @@ __device__ inline void score_slot(const IndexerScoresParams& p, int slot, int lo
   for (int now = 0; first < longest; first += stride, now ^= 1) {
     wait_for_copies<0>();
     __syncthreads();  // This stage has landed for all, and all are done with the other.
-    fetch(now ^ 1, page, first + stride);
-    page = page_of(first + 2 * stride);
-    if (first >= visible) continue;
-#pragma unroll 2
+#pragma unroll
     for (int turn = 0; turn < WARPS; turn += 32 / TURN) {
+      // Even if the warp sees none of these keys, so that no branch divides a stage.
       const float mine = score<32 / TURN>(&memory.stages[now][turn], heads);
+      if (turn == 0) {  // Straight after the barrier, the copies would keep the tensor cores idle.
+        fetch(now ^ 1, page, first + stride);
+        page = page_of(first + 2 * stride);
+      }
       const int key = first + turn * TURN + Keys::scored_key();
-      if (key < visible) scores[key] = adds ? scores[key] + mine : mine;
+      if (key < visible) scores[key] = HEADS > 16 * HEAD_TILES && adds ? scores[key] + mine : mine;
     }
   }
 }
