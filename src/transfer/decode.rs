@@ -235,6 +235,10 @@ pub(super) fn greeted(link: &mut Link, endpoint: &Endpoint) -> Result<Option<Str
 
 pub(super) fn exchange(link: &mut Link, ask: &Ask, most: usize) -> Result<(Answer, Vec<u8>)> {
     link.send(ask, &[])?;
+    hear(link, most)
+}
+
+pub(super) fn hear(link: &mut Link, most: usize) -> Result<(Answer, Vec<u8>)> {
     match link.receive(most)? {
         (Answer::Fail(cause), _) => refuse(cause),
         answer => Ok(answer),

@@ -173,7 +173,9 @@ impl Prefill {
         }
     }
 
-    /// Describes the pools, and then shows that this worker lives for as long as the caller listens.
+    /// Describes the pools, and then shows that this worker lives until the caller hangs up.
+    ///
+    /// It expects no word in return, since mapping can take the caller longer than the timeout.
     fn share(&self, link: &mut Link, incarnation: u64) -> Result<()> {
         let Endpoint { areas, sharing, vitals, .. } = &self.side.endpoint;
         let Some(sharing) = sharing else { return refuse(NOT_SHARING) };
@@ -182,7 +184,6 @@ impl Prefill {
         }
         link.send(&Answer::Shared(Pools::export(areas, &**sharing)?), &[])?;
         loop {
-            ask(link)?;
             thread::sleep(self.side.heartbeat());
             vitals.check()?;
             link.send(&Answer::Wait, &[])?;

@@ -17,7 +17,7 @@ use crate::device::ipc::Home;
 use crate::error::Result;
 
 /// Changes with the meaning of any message, or of any byte in a page or slot.
-pub(super) const VERSION: u32 = 2;
+pub(super) const VERSION: u32 = 3;
 
 /// The key that both halves of a sequence know.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -104,6 +104,7 @@ pub(super) enum Ask {
         prompt: String,
     },
     /// In place of a hello: asks for the pools, on a connection that lasts while they are mapped.
+    /// Nothing more is asked there, and prefill repeats [`Answer::Wait`] out of turn.
     Share {
         proof: Option<String>,
         incarnation: u64,

@@ -1,7 +1,7 @@
 //! Which prefill workers' pools a decode worker has mapped, and for how long.
 //!
 //! A mapping keeps even a dead worker's memory allocated, and its successor needs that memory. So
-//! each has a connection of its own, which carries only heartbeats, and ends when that does.
+//! each has a connection of its own, which carries only prefill's heartbeats, and ends when that does.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -9,7 +9,7 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use super::Mapped;
 use crate::device::ipc::Sharing;
 use crate::error::Result;
-use crate::transfer::decode::{Caller, MOST_ANSWERED, exchange, greeted};
+use crate::transfer::decode::{Caller, MOST_ANSWERED, greeted, hear};
 use crate::transfer::protocol::{Answer, Ask, Peer};
 use crate::transfer::{Link, Side, refuse};
 use crate::vitals::lock;
@@ -150,11 +150,11 @@ impl Mappings {
         }
     }
 
-    /// Prefill takes a heartbeat to answer, so its death finds this reading, and is heard at once.
+    /// Prefill's death finds this reading, and so is heard at once.
     fn listen(&self, id: u64, link: &mut Link) -> Result<()> {
         while self.get(id).is_ok() {
             self.side.endpoint.vitals.check()?;
-            exchange(link, &Ask::IDLE, MOST_ANSWERED)?;
+            hear(link, MOST_ANSWERED)?;
         }
         Ok(())
     }

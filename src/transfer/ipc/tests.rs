@@ -277,7 +277,24 @@ fn mapping_may_take_longer_than_prefill_waits_for_a_word() {
         Ok(memory)
     };
     let driver = Driver { fault: Some(slow), ..Driver::default() };
-    assert!(!Pulls::new(Some(driver.neighbour())).uses_tcp(&Lends::new(1, Some(driver))));
+    let (prefill, decode) =
+        (Lends::new(1, Some(driver.clone())), Pulls::new(Some(driver.neighbour())));
+    assert!(!decode.uses_tcp(&prefill) && !decode.uses_tcp(&prefill));
+    assert_eq!(driver.opened.load(SeqCst), 2, "the two pools are mapped once");
+}
+
+#[test]
+fn prefill_ends_its_heartbeats_when_decode_has_gone() {
+    let driver = Driver::default();
+    let (prefill, decode) =
+        (Lends::new(1, Some(driver.clone())), Pulls::new(Some(driver.neighbour())));
+    // Each thread that answers a call has a handle to the worker.
+    let handles = || Arc::strong_count(&prefill.1);
+    let idle = handles();
+    assert!(!decode.uses_tcp(&prefill));
+    assert!(handles() > idle);
+    drop(decode);
+    wait_until(|| handles() == idle);
 }
 
 #[test]
