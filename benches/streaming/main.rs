@@ -19,7 +19,7 @@ const TEXT: &str = concat!(include_str!("../../docs/architecture.md"), include_s
 const CHAT: &str = "/v1/chat/completions";
 
 fn tokenizer() -> Tokenizer {
-    let demo = concat!(env!("CARGO_MANIFEST_DIR"), "/demo/model/tokenizer.json").to_owned();
+    let demo = "demo/model/tokenizer.json".to_owned();
     let file = env::args().skip(1).find(|arg| !arg.starts_with("--")).unwrap_or(demo);
     let json = std::fs::read(&file).unwrap_or_else(|error| panic!("{file}: {error}"));
     Tokenizer::from_json(&json).unwrap()

@@ -55,7 +55,7 @@ fn a_server_follows_its_flags_and_ends_cleanly_on_sigterm() {
 fn a_failed_start_says_why_in_one_line() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::create_dir(folder.path().join("models")).unwrap();
-    let config = demo_folder().join("config.json");
+    let config = demo_folder().join("config.json").canonicalize().unwrap();
     for (flags, words) in [
         (["--model-path", "./typo"], "`./typo` is not a folder: "),
         (["--model-path", "typo"], "`typo` is not a folder: "),

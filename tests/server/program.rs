@@ -18,7 +18,7 @@ pub const GREETING: &str =
 const PATIENCE: Duration = Duration::from_secs(600);
 
 pub fn demo_folder() -> &'static Path {
-    Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/demo/model"))
+    Path::new("demo/model")
 }
 
 /// The program on the CPU. With no proxy and no hub to ask, it cannot reach the network.
