@@ -68,17 +68,6 @@ __device__ inline void fence_registers(float (&d)[COUNT]) {
   for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
-// Moves registers between warpgroups: producers give theirs up, and consumers take them.
-template <int REGISTERS>
-__device__ inline void lower_registers_to() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-}
-
-template <int REGISTERS>
-__device__ inline void raise_registers_to() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
-}
-
 // The instruction's last operands, which say whether each one in shared memory is transposed.
 template <bool... TRANSPOSED>
 struct WgmmaFlags;
