@@ -4,6 +4,7 @@ use bytemuck::Zeroable;
 use half::bf16;
 use std::time::Duration;
 
+use super::profile::Profile;
 use super::ranks::{Rank, time_together};
 use super::steps::{RankStep, StepBench, Timed};
 use crate::Recording;
@@ -120,6 +121,20 @@ impl StepBench {
             drafting[rank].program.run().and_then(|()| verifying.ranks[rank].program.run())
         })?;
         self.finish(verifying, length).map(|()| time)
+    }
+
+    /// The last rank's profiles of such a step, on a GPU: of its drafting, and of its verification.
+    pub fn profile_speculation(
+        &mut self,
+        batch: usize,
+        depth: usize,
+        options: &Options,
+    ) -> Result<[Profile; 2]> {
+        let record = |bench: &mut Self, options: &_| bench.speculative_step(batch, depth, options);
+        let (step, trace) = self.trace(options, record, Self::speculate)?;
+        let plan = step.drafting[step.drafting.len() - 1].program.plan();
+        let drafting = (0..plan.node_count()).filter(|&node| plan.is_kernel(node)).count();
+        Ok([&trace[..=drafting], &trace[drafting..]].map(|part| Profile::new(part, Vec::new())))
     }
 }
 

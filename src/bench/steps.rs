@@ -9,7 +9,7 @@ use super::profile::Profile;
 use super::ranks::{Rank, time_together};
 use super::stopwatch::{Stopwatch, median};
 use crate::Recording;
-use crate::device::{Matrix, Program};
+use crate::device::{KernelSpec, Matrix, Program};
 use crate::distributed::in_parallel;
 use crate::engine::Options;
 use crate::error::{Error, Result};
@@ -207,26 +207,15 @@ impl StepBench {
     /// The last rank's, on a GPU: that of a decode step for `batch`, or without one that of the
     /// prompt's last whole chunk.
     pub fn profile(&mut self, batch: Option<usize>, options: &Options) -> Result<Profile> {
-        let (device, options) = (self.last().device().clone(), &mut options.clone());
-        options.executor.multi_stream = false;
-        let kernels =
-            device.kernels().ok_or_else(|| Error::Options("a profile needs a GPU".into()))?;
-        kernels.set_traced(true);
-        let step = match batch {
-            Some(batch) => self.decode_step(batch, options),
-            None => self.step(Family::Prefill, chunk_rows(options, self.prompt), options),
+        let record = |bench: &mut Self, options: &Options| match batch {
+            Some(batch) => bench.decode_step(batch, options),
+            None => bench.step(Family::Prefill, chunk_rows(options, bench.prompt), options),
         };
-        kernels.set_traced(false);
-        let (mut step, mut trace) = (step?, Vec::new());
-        // The first run only warms up.
-        for _ in 0..2 {
-            let last = (self.prompt / step.rows()).saturating_sub(1) * step.rows();
-            match batch {
-                Some(_) => self.decode(&mut step)?,
-                None => self.chunk(&mut step, last)?,
-            };
-            trace = kernels.take_trace()?;
-        }
+        let run = |bench: &mut Self, step: &mut Timed| match batch {
+            Some(_) => bench.decode(step),
+            None => bench.chunk(step, (bench.prompt / step.rows() - 1) * step.rows()),
+        };
+        let (step, trace) = self.trace(options, record, run)?;
         let (config, plan) =
             (self.last().model.config(), step.ranks[step.ranks.len() - 1].program.plan());
         // Copies are nodes of the plan, and not in the trace.
@@ -238,6 +227,29 @@ impl StepBench {
         let layers = config.num_hash_layers..config.num_hidden_layers;
         let indexed = layers.filter(|&layer| config.compress_ratios[layer] == INDEX_RATIO);
         Ok(Profile::new(&trace, indexed.filter_map(launches).collect()))
+    }
+
+    /// Records a step on one stream with kernels that note their times, and runs it.
+    pub(super) fn trace<S>(
+        &mut self,
+        options: &Options,
+        record: impl FnOnce(&mut Self, &Options) -> Result<S>,
+        run: impl Fn(&mut Self, &mut S) -> Result<Duration>,
+    ) -> Result<(S, Vec<(u64, KernelSpec)>)> {
+        let (device, mut options) = (self.last().device().clone(), options.clone());
+        options.executor.multi_stream = false;
+        let kernels =
+            device.kernels().ok_or_else(|| Error::Options("a profile needs a GPU".into()))?;
+        kernels.set_traced(true);
+        let step = record(self, &options);
+        kernels.set_traced(false);
+        let (mut step, mut trace) = (step?, Vec::new());
+        // The first run only warms up.
+        for _ in 0..2 {
+            run(self, &mut step)?;
+            trace = kernels.take_trace()?;
+        }
+        Ok((step, trace))
     }
 
     /// What a server's start-up would try.

@@ -13,7 +13,7 @@ use clap::builder::RangedU64ValueParser;
 
 use super::ExitResult;
 use super::launch::LaunchArgs;
-use crate::bench::{DrawnAcceptance, Operation, StepBench, Stopwatch, median, picture};
+use crate::bench::{DrawnAcceptance, Operation, Profile, StepBench, Stopwatch, median, picture};
 use crate::distributed::no_hooks;
 use crate::engine::{Budget, Options};
 use crate::error::Result;
@@ -122,7 +122,14 @@ fn time_steps(args: &Args) -> ExitResult {
     if drafter.has_weights() {
         drop(bench);
         writeln!(out, "\nDecode with drafts from {drafter}.{}", args.drawn_note())?;
-        time_drafts(&mut load(drafter, &options)?, &options, limits, &args.batch_size, drawn)?;
+        let mut bench = load(drafter, &options)?;
+        time_drafts(&mut bench, &options, limits, &args.batch_size, drawn)?;
+        let (batch, depth) = (args.batch_size[0], limits.most_drafts(args.batch_size[0]));
+        if device.gpu().is_some() && depth > 0 {
+            let [drafting, verifying] = bench.profile_speculation(batch, depth, &options)?;
+            show_operations(&format!("drafting {depth} for batch {batch}"), &drafting)?;
+            show_operations("their verification", &verifying)?;
+        }
     }
     Ok(())
 }
@@ -191,7 +198,6 @@ fn time_decode(
 }
 
 fn show_profiles(bench: &mut StepBench, options: &Options, args: &Args, gpu: &str) -> ExitResult {
-    let mut out = io::stdout();
     for (index, batch) in args.batch_size.iter().copied().map(Some).chain([None]).enumerate() {
         let profile = bench.profile(batch, options)?;
         let step =
@@ -200,12 +206,18 @@ fn show_profiles(bench: &mut StepBench, options: &Options, args: &Args, gpu: &st
             let title = format!("A layer with an indexer, {step}, on one stream of {gpu}");
             show_timeline(&title, &profile.timeline(), args.timeline.as_deref())?;
         }
-        writeln!(out, "\nTime by operation, {step}, on one stream:\n      ms  launches  us each")?;
-        for operation in profile.by_operation() {
-            let (total, launches) = (millis(operation.time), operation.launches);
-            let each = 1e3 * total / launches as f64;
-            writeln!(out, "{total:8.3} {launches:9} {each:8.2}  {}", operation.name)?;
-        }
+        show_operations(&step, &profile)?;
+    }
+    Ok(())
+}
+
+fn show_operations(step: &str, profile: &Profile) -> ExitResult {
+    let mut out = io::stdout();
+    writeln!(out, "\nTime by operation, {step}, on one stream:\n      ms  launches  us each")?;
+    for operation in profile.by_operation() {
+        let (total, launches) = (millis(operation.time), operation.launches);
+        let each = 1e3 * total / launches as f64;
+        writeln!(out, "{total:8.3} {launches:9} {each:8.2}  {}", operation.name)?;
     }
     Ok(())
 }
