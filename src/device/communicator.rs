@@ -82,6 +82,8 @@ pub struct Communicator {
     pub abort_flag: Arc<AbortFlag>,
     /// The collectives that each block has begun.
     pub epochs: Matrix<u32>,
+    /// Of a launch that waits for the other ranks. It is the same on all.
+    pub most_blocks: usize,
     /// If the group spans machines. It then has no symmetric buffers, and no one-shot kernel.
     pub network: Option<Network>,
     /// On the network, a sum up to this size takes one all-gather, and a larger one two collectives.
@@ -121,6 +123,7 @@ impl Communicator {
                 timeout,
                 abort_flag: Arc::clone(&abort_flag),
                 epochs: Matrix::zeros(device, "epochs", 1, BARRIER_BLOCKS as usize)?,
+                most_blocks: most_blocks(devices),
                 network: None,
                 gathered_sum: 0,
                 is_alone: false,
@@ -150,6 +153,7 @@ impl Communicator {
                 timeout,
                 abort_flag: Arc::clone(&abort_flag),
                 epochs: Matrix::zeros(device, "epochs", 1, BARRIER_BLOCKS as usize)?,
+                most_blocks: BARRIER_BLOCKS as usize,
                 network: Some(network),
                 gathered_sum: layout.one_shot,
                 is_alone: false,
@@ -180,7 +184,7 @@ impl Communicator {
             device.write(&mut peer.memory(share.rank, start..start + arrivals.len()), &arrivals)?;
             peer.arrive(FAR_AHEAD);
         }
-        Ok(Self { is_alone: true, ..communicator })
+        Ok(Self { is_alone: true, most_blocks: blocks, ..communicator })
     }
 
     /// Whether a sum of so many bytes is one exchange, and not a reduce-scatter and an all-gather.
@@ -234,4 +238,15 @@ impl Communicator {
     pub fn check(&self) -> Result<()> {
         self.abort_flag.check(self.timeout)
     }
+}
+
+/// Prefill's kernels take a whole multiprocessor each. So where ranks share a GPU, those that wait must
+/// leave one empty for the last, even with a second worker's ranks beside them.
+fn most_blocks(devices: &[Device]) -> usize {
+    let allowed_on = |device: &Device| {
+        let ordinal = device.ordinal()?;
+        let ranks = devices.iter().filter(|other| other.ordinal() == Some(ordinal)).count();
+        (ranks > 1).then_some(device.kernels()?.multiprocessors() / (2 * ranks))
+    };
+    devices.iter().filter_map(allowed_on).fold(BARRIER_BLOCKS as usize, usize::min).max(1)
 }

@@ -12,7 +12,7 @@ use super::reference;
 use crate::device::{Communicator, Matrix, Share};
 use crate::error::Result;
 use crate::format::Activation;
-use crate::format::params::{AddPartialsParams, AllReduceParams, BARRIER_BLOCKS, Partials};
+use crate::format::params::{AddPartialsParams, AllReduceParams, Partials};
 use crate::kernels::mhc::Sum;
 use crate::kernels::node::{Launch, Node, descriptor, optional};
 use crate::kernels::recording::Recording;
@@ -172,8 +172,10 @@ pub(super) fn barrier<A: Activation>(
         });
     }
     let (terms, extra) = work.map_or((1, false), |(terms, _)| (terms.each, terms.extra.is_some()));
-    let launch =
-        Launch::new([BARRIER_BLOCKS as usize, 1], 2 * THREADS, AllReduce { ranks, terms, extra });
+    // A waiting block keeps the largest kernels off its multiprocessor, so a bare barrier has only as
+    // many as it takes to give each arrival a lane.
+    let blocks = if work.is_some() { comm.most_blocks } else { comm.most_blocks.min(ranks) };
+    let launch = Launch::new([blocks, 1], 2 * THREADS, AllReduce { ranks, terms, extra });
     node.kernel(launch, move |a| {
         let nothing = Partials { partials: null(), extra: null(), width: 1, values: 0 };
         AllReduceParams {

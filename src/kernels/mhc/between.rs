@@ -4,7 +4,7 @@ use super::residual::{PostMix, Residual, Sum};
 use super::{HyperConnection, NewGates, hc_pre_mix, hc_project, hc_sinkhorn};
 use crate::device::{Communicator, Matrix};
 use crate::error::Result;
-use crate::format::params::{BARRIER_BLOCKS, HcGateLogitsParams, HcMixParams};
+use crate::format::params::{HcGateLogitsParams, HcMixParams};
 use crate::format::{Activation, Family, HC_GATES, HC_MULT, HC_SLICE};
 use crate::kernels::comm::{GroupWrite, all_reduce};
 use crate::kernels::gemm::{GemmInput, Norm};
@@ -47,7 +47,7 @@ pub fn mix<A: Activation>(
     let (count, cluster) = (residual.rows(), cluster_of(rec, hc));
     let adds_over = |ranks: &Communicator| {
         let is_small = input.values().buffer().bytes() <= ranks.layout.one_shot;
-        is_small && cluster.is_some_and(|cluster| count * cluster <= BARRIER_BLOCKS as usize)
+        is_small && cluster.is_some_and(|cluster| count * cluster <= ranks.most_blocks)
     };
     let reduced;
     let mut post_mix = post_mix;
