@@ -21,7 +21,7 @@ from workloads import Work
 OURS = "Lockstream"
 # Each library's module in this folder.
 LIBRARIES = {OURS: "ours", "DeepGEMM": "deepgemm", "FlashMLA": "flashmla"}
-COLUMNS = "benchmark peer_us peer lockstream_us peer_over_ours host_us ours_over_rust".split()
+COLUMNS = "benchmark peer_us peer lockstream_us peer_over_ours host_us host_allocating_us ours_over_rust".split()
 # Each one holds a CUDA context and the pools, some 14 GB.
 MAX_COMPILERS = 4
 # Outputs in bf16 are off by a few thousandths; a wrong layout or scale is off by about 1.
@@ -83,29 +83,38 @@ def compile_kernels(libraries: list[str], chosen: list[Case]) -> None:
                     pool.submit(rehearse, library, case, part)
 
 
-def measure(libraries: list[str], case: Case, device: str) -> tuple[dict[str, float], float]:
-    """The time of each library that passed, and the longest that an eager call of ours held the host."""
+def eager_forms(call: Call) -> list[Call]:
+    """Our call with its outputs and its workspace given, and with those from PyTorch's allocator."""
+    given = importlib.import_module(LIBRARIES[OURS]).allocating_nothing(call)
+    given()
+    return [given, call]
+
+
+def measure(libraries: list[str], case: Case, device: str) -> tuple[dict[str, float], list[float]]:
+    """The time of each library that passed, and the longest that each form of our eager call held the host."""
     binders = {library: bind for library in libraries if (bind := binder(library, case))}
-    times, host = dict.fromkeys(binders, 0.0), 0.0
+    times, host = dict.fromkeys(binders, 0.0), [0.0, 0.0]
     for part in case.parts:
         work = make(part, device)
         for library in list(times):
             try:
                 calls = checked_calls(binders[library], work)
+                eager = eager_forms(calls[0]) if library == OURS else []
                 if device == "cuda":
                     times[library] += graph_microseconds(calls)
-                    host = max(host, host_microseconds(calls[0]) if library == OURS else 0)
+                    for form, call in enumerate(eager):
+                        host[form] = max(host[form], host_microseconds(call))
             except Exception:
                 print(f"{case.benchmark} failed on {library}:\n{traceback.format_exc(limit=-3)}", file=sys.stderr)
                 del times[library]
     return times, host
 
 
-def row(case: Case, times: dict[str, float], host: float, rust: dict[str, float]) -> str:
+def row(case: Case, times: dict[str, float], host: list[float], rust: dict[str, float]) -> str:
     ours = times.get(OURS)
     peer = min(times.keys() - {OURS}, key=times.__getitem__, default="")
     theirs, in_rust = times.get(peer), rust.get(case.in_rust)
-    figures = [theirs, ours, ours and theirs and theirs / ours, host, ours and in_rust and ours / in_rust]
+    figures = [theirs, ours, ours and theirs and theirs / ours, *host, ours and in_rust and ours / in_rust]
     cells = [f"{figure:.2f}" if figure else "" for figure in figures]
     return "\t".join([case.benchmark, cells[0], ", ".join(filter(None, [peer, case.variant])), *cells[1:]])
 

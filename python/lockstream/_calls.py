@@ -57,7 +57,7 @@ def shape(op: str, name: str, tensor: Any, *ranks: int) -> tuple[int, ...]:
 def empty(like: Tensor, sizes: tuple[int, ...], dtype: Literal["bfloat16", "float32", "int32"]) -> Tensor:
     """An output from the framework of `like`, on its device."""
     if _HAS_TORCH and isinstance(like, _torch.Tensor):
-        return like.new_empty(sizes, dtype=_torch.DTYPES[dtype])
+        return like.new_empty(size=sizes, dtype=_torch.DTYPES[dtype])  # PyTorch parses a keyword faster.
     if not hasattr(like, "__array_namespace__"):
         raise TypeError(f"outputs must be given, as with `out=`, for tensors of type {type(like).__name__}")
     arrays = like.__array_namespace__()

@@ -85,7 +85,7 @@ impl<const IS_WRITTEN: bool> Parameter for TensorParameter<IS_WRITTEN> {
         arguments: &mut Arguments<'py>,
         object: &Bound<'py, PyAny>,
     ) -> PyResult<Tensor> {
-        let export = Export::new(object)?;
+        let export = Export::new(object, IS_WRITTEN)?;
         let tensor = export.tensor()?;
         if arguments.exports.is_empty() {
             arguments.device = tensor.device;

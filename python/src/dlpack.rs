@@ -3,7 +3,7 @@
 
 use std::array::from_fn;
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::ptr::{NonNull, null_mut};
+use std::ptr::{NonNull, null, null_mut};
 
 use lockstream::eager::{DType, MAX_RANK, Tensor};
 use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
@@ -22,7 +22,8 @@ const PINNED: i32 = 3;
 
 const U16: DType = DType { code: 1, bits: 16, lanes: 1 };
 
-/// `DLTensor`. One is only ever reached through the [`Export`] that keeps its pointers valid.
+/// `DLTensor`. One is only ever reached through an [`Export`], which keeps its pointers valid.
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct View {
     data: *mut c_void,
@@ -33,6 +34,19 @@ struct View {
     shape: *const i64,
     strides: *const i64,
     byte_offset: u64,
+}
+
+impl View {
+    const ABSENT: Self = Self {
+        data: null_mut(),
+        device_kind: CUDA,
+        ordinal: 0,
+        rank: 0,
+        dtype: DType::U8,
+        shape: null(),
+        strides: null(),
+        byte_offset: 0,
+    };
 }
 
 /// `DLManagedTensorVersioned`.
@@ -57,7 +71,7 @@ pub struct ExchangeApi {
     allocate: unsafe extern "C" fn(*mut View, *mut *mut Managed, *mut c_void, SetError) -> c_int,
     export: unsafe extern "C" fn(*mut ffi::PyObject, *mut *mut Managed) -> c_int,
     import: *const c_void,
-    export_unmanaged: *const c_void,
+    describe: Option<unsafe extern "C" fn(*mut ffi::PyObject, *mut View) -> c_int>,
     current_stream: unsafe extern "C" fn(i32, i32, *mut *mut c_void) -> c_int,
 }
 
@@ -87,16 +101,8 @@ impl ExchangeApi {
             unsafe { *problem.cast() = CStr::from_ptr(text).to_string_lossy().into_owned() }
         }
         let (shape, strides) = ([bytes as i64], [1]);
-        let mut prototype = View {
-            data: null_mut(),
-            device_kind: CUDA,
-            ordinal,
-            rank: 1,
-            dtype: DType::U8,
-            shape: shape.as_ptr(),
-            strides: strides.as_ptr(),
-            byte_offset: 0,
-        };
+        let (shape, strides) = (shape.as_ptr(), strides.as_ptr());
+        let mut prototype = View { ordinal, rank: 1, shape, strides, ..View::ABSENT };
         let (mut managed, mut problem) = (null_mut(), String::new());
         // SAFETY: every pointer is to a local that outlives the call.
         unsafe { (self.allocate)(&mut prototype, &mut managed, (&raw mut problem).cast(), keep) };
@@ -106,27 +112,41 @@ impl ExchangeApi {
     fn own<'py>(&'static self, managed: *mut Managed) -> Option<Export<'py>> {
         let managed = NonNull::new(managed)?;
         // SAFETY: the framework has just handed this over, in the table's version.
-        let Managed { view, flags, .. } = unsafe { managed.as_ref() };
-        Some(Export { view: view.into(), flags: *flags, owner: Owner::Exchange(self, managed) })
+        let Managed { view, flags, .. } = *unsafe { managed.as_ref() };
+        Some(Export { view, flags, owner: Owner::Exchange(self, managed) })
     }
 }
 
 enum Owner<'py> {
     Exchange(&'static ExchangeApi, NonNull<Managed>),
+    /// The tensor itself, which has only been described.
+    Object(
+        &'static ExchangeApi,
+        #[expect(dead_code, reason = "held to keep it")] Bound<'py, PyAny>,
+    ),
     /// It is never marked as used, so its own destructor releases the tensor.
     Capsule(#[expect(dead_code, reason = "held for its destructor")] Bound<'py, PyCapsule>),
 }
 
 /// A tensor whose memory stays alive until this is dropped.
 pub struct Export<'py> {
-    view: NonNull<View>,
+    view: View,
     flags: u64,
     owner: Owner<'py>,
 }
 
 impl<'py> Export<'py> {
-    pub fn new(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+    pub fn new(object: &Bound<'py, PyAny>, is_written: bool) -> PyResult<Self> {
         let Some(api) = ExchangeApi::of(object) else { return Self::by_capsule(object) };
+        // A bare description costs no allocation, but does not say whether it may be written.
+        if let Some(describe) = api.describe.filter(|_| !is_written) {
+            let mut view = View::ABSENT;
+            // SAFETY: the table is that of the object's type, and the thread is attached.
+            return match unsafe { describe(object.as_ptr(), &mut view) } {
+                0 => Ok(Self { view, flags: READ_ONLY, owner: Owner::Object(api, object.clone()) }),
+                _ => Err(PyErr::fetch(object.py())),
+            };
+        }
         let mut managed = null_mut();
         // SAFETY: the table is that of the object's type, and the thread is attached.
         unsafe { (api.export)(object.as_ptr(), &mut managed) };
@@ -154,18 +174,20 @@ impl<'py> Export<'py> {
         let capsule = capsule?.cast_into::<PyCapsule>()?;
         if capsule.is_valid_checked(Some(c"dltensor")) {
             // Without a version, the view comes first and there are no flags.
-            let view = capsule.pointer_checked(Some(c"dltensor"))?.cast();
+            let view = capsule.pointer_checked(Some(c"dltensor"))?.cast::<View>();
+            // SAFETY: the capsule's name says what it holds.
+            let view = unsafe { view.read() };
             return Ok(Self { view, flags: 0, owner: Owner::Capsule(capsule) });
         }
         let managed = capsule.pointer_checked(Some(c"dltensor_versioned"))?.cast::<Managed>();
         // SAFETY: the capsule's name says what it holds, and no version above ours was asked for.
-        let Managed { view, flags, .. } = unsafe { managed.as_ref() };
-        Ok(Self { view: view.into(), flags: *flags, owner: Owner::Capsule(capsule) })
+        let Managed { view, flags, .. } = *unsafe { managed.as_ref() };
+        Ok(Self { view, flags, owner: Owner::Capsule(capsule) })
     }
 
+    /// A bare description lasts only until Python runs again, so this must come first.
     pub fn tensor(&self) -> PyResult<Tensor> {
-        // SAFETY: the owner keeps the view alive.
-        let view = unsafe { self.view.as_ref() };
+        let view = &self.view;
         let device = match view.device_kind {
             CPU | PINNED => Tensor::CPU,
             CUDA => view.ordinal,
@@ -200,7 +222,7 @@ impl<'py> Export<'py> {
 
     pub fn exchange_api(&self) -> Option<&'static ExchangeApi> {
         match self.owner {
-            Owner::Exchange(api, _) => Some(api),
+            Owner::Exchange(api, _) | Owner::Object(api, _) => Some(api),
             Owner::Capsule(_) => None,
         }
     }

@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use bytemuck::{NoUninit, bytes_of};
+use foldhash::fast::RandomState;
 use lockstream_graphs::{self as graphs, Bases, Relocatable};
 use parking_lot::Mutex;
 
@@ -62,7 +63,7 @@ impl Call {
         scalars: S,
         record: Record<S, N>,
     ) -> Result<Self> {
-        type Plans = HashMap<(&'static str, Mode, Vec<u8>), Arc<Recorded>>;
+        type Plans = HashMap<(&'static str, Mode, Vec<u8>), Arc<Recorded>, RandomState>;
         static PLANS: LazyLock<Mutex<Plans>> = LazyLock::new(Mutex::default);
 
         let device = common_device(op, &tensors)?;
@@ -196,9 +197,7 @@ fn signature(tensors: &[(&str, Option<&Tensor>)], scalars: &[u8]) -> Vec<u8> {
         let Tensor { data, dtype, device, rank, read_only, shape, strides } = tensor;
         key.extend([tensor.alignment() as u8, data.is_null().into(), u8::from(*read_only)]);
         key.extend([dtype.code, dtype.bits]);
-        key.extend(
-            [bytes_of(&dtype.lanes), bytes_of(device), bytes_of(rank)].into_iter().flatten(),
-        );
+        key.extend(bytes_of(&[dtype.lanes.into(), device.cast_unsigned(), *rank]));
         for sizes in [shape, strides] {
             key.extend(bytemuck::cast_slice::<_, u8>(&sizes[..MAX_RANK.min(*rank as usize)]));
         }
