@@ -95,6 +95,11 @@ impl<A: Activation> Recording<A> {
         Ok(zeros)
     }
 
+    /// Whether each run needs a launch to clear what [`Self::zeroed`] gives.
+    pub(super) fn clears_on_each_run(&self) -> bool {
+        self.fill_zeros.is_some()
+    }
+
     /// Names the ops that follow, up to the next scope, for [`Plan::scope`].
     pub(crate) fn begin_scope(&mut self, name: String) {
         self.recorder.begin_scope(name);

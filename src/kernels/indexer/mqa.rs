@@ -197,8 +197,11 @@ pub fn mqa_logits<A: Activation>(
     node.finish(launch, move |a| scoring.params(a), move |m| drop(scoring.on_host(m)))
 }
 
+/// Up to here, a launch of its own for top-k takes less time than one that clears the tickets.
+const FEW_SCORES: usize = 1 << 18;
+
 /// Records what [`mqa_logits`] and [`topk_transform`] give, in bounded scratch. In decode that is
-/// one launch.
+/// one launch, unless a library's call has few scores.
 pub fn mqa_select<A: Activation>(
     rec: &mut Recording<A>,
     inputs: MqaInputs<'_>,
@@ -216,7 +219,9 @@ pub fn mqa_select<A: Activation>(
     }
     // Each row of the groups' maxima is whole quads.
     let width = inputs.table.capacity().next_multiple_of(4 * INDEX_GROUP as usize);
-    let fuses = rec.family() == Family::Decode && config::fuses(inputs.weights.cols(), topk);
+    let is_brief = rec.clears_on_each_run() && count * width <= FEW_SCORES;
+    let fuses =
+        rec.family() == Family::Decode && config::fuses(inputs.weights.cols(), topk) && !is_brief;
     let at_once = config::rows_at_once(count, width);
     let scratch = rec.scratch("index scores", at_once, width);
     for first in (0..count).step_by(at_once) {
