@@ -4,8 +4,9 @@
 // It makes the partial sums of `decode.cuh` without a cluster, and adds them in the same order, so
 // it gives the same bits. Its configuration also has:
 //
-//   Gemv::OCTETS  a warp's weight rows, in eights. If GATED, they are the gate's and the up's
-//   Gemv::AHEAD   the steps, of two k-tiles each, that are dequantised before the wait
+//   Gemv::OCTETS    a warp's weight rows, in eights. If GATED, they are the gate's and the up's
+//   Gemv::AHEAD     the steps, of two k-tiles each, that are dequantised before the wait
+//   Gemv::STAGES_X  whether the activations lie in shared memory. Otherwise lanes load their own
 #pragma once
 
 #include "arch/mbarrier.cuh"
@@ -17,6 +18,7 @@ class Gemv {
   static constexpr int HALVES = C::GATED ? 2 : 1, OCTETS = C::Gemv::OCTETS, M = C::BLOCK_M;
   static constexpr int SPLITS = C::WARP_SPLITS, STEPS = C::K / 128 / SPLITS;
   static constexpr int AHEAD = smaller(C::Gemv::AHEAD, STEPS);
+  static constexpr bool STAGES_X = C::Gemv::STAGES_X;
   // A piece is the adjacent weight rows of one half that stand at one row of the mma's operand.
   static constexpr int PIECES = 8 * HALVES, PIECE_ROWS = OCTETS / HALVES * C::N_WARPS;
   static constexpr int ROW_BYTES = C::K * Format::BITS / 8;
@@ -34,7 +36,7 @@ class Gemv {
   // The padding sets neighbouring lanes on other banks.
   struct Shared {
     alignas(128) u8 weights[PIECES][PIECE_ROWS * ROW_BYTES + (Format::BITS == 8 ? 64 : 16)];
-    bf16 x[M][C::K + 8];
+    bf16 x[M][STAGES_X ? C::K + 8 : 8];
     float partial_sums[SPLITS][HALVES][M][BLOCK_N];
     Mbarrier loaded;
   };
@@ -70,10 +72,16 @@ class Gemv {
 
   template <bool PREFETCHED, class Prologue>
   __device__ void run(const Prologue& prologue, auto epilogue) {
-    static_assert(PREFETCHED);
-    if constexpr (!Prologue::IS_SHARED) fetch_x(prologue);
+    static_assert(PREFETCHED && (STAGES_X || !Prologue::IS_SHARED));
+    if constexpr (!STAGES_X) {
+      // An absent row is computed from the first.
+      const int row = max(prologue.row(min(g(), M - 1)), 0);
+      row_ = reinterpret_cast<const bf16*>(prologue.x.values) + i64(row) * C::K;
+    } else if constexpr (!Prologue::IS_SHARED) {
+      fetch_x(prologue);
+    }
     if constexpr (AHEAD == 0) shared_.loaded.wait(0);
-    __syncthreads();
+    if (STAGES_X) __syncthreads();
     float sums[4] = {};
     Pack<u32, 4> x[4] = {};
 #pragma unroll
@@ -151,9 +159,10 @@ class Gemv {
   __device__ void add_step(float (&sums)[4], const Fragments& weights, Pack<u32, 4> (&x)[4],
                            int step) const {
     if (g() < M) {
+      const bf16* row = STAGES_X ? shared_.x[g()] : row_;
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        x[i] = load_pack<u32, 4>(&shared_.x[g()][k_of(2 * step + i / 2) + 16 * t() + i % 2 * 8]);
+        x[i] = load_pack<u32, 4>(row + (k_of(2 * step + i / 2) + 16 * t() + i % 2 * 8));
     }
 #pragma unroll
     for (int turn = 0; turn < 8; ++turn) {
@@ -188,6 +197,7 @@ class Gemv {
   Shared& shared_;
   const PackedWeights& weights_;
   const int first_n_;
+  const bf16* row_;     // The lane's activations, unless they are staged.
   u32 scales_[HALVES];  // Lane i has those of the warp's k-tile i.
   Fragments ahead_[larger(AHEAD, 1)];
 };

@@ -102,7 +102,7 @@ def indexer_select(
     """What `indexer_scores` and then `indexer_topk` give on these arguments, with `block_table` as the page table.
 
     The logits lie in the workspace, with rows as wide as the table reaches and up to 512 MiB in all. A row with no more
-    than `k` keys is not scored. In "decode", with up to 64 heads and `k` up to 1,024, one launch scores and selects.
+    than `k` keys is not scored. In "decode", long rows and large batches are scored and selected from in one launch.
     """
     op = "indexer_select"
     if indices is None:

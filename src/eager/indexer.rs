@@ -88,8 +88,8 @@ pub fn indexer_topk(
 /// What [`indexer_scores`] and [`indexer_topk`] give, with `block_table` as the page table.
 ///
 /// The logits lie in the workspace: a row as wide as `block_table` reaches, and up to 512 MiB in all.
-/// A row with no more than `k` keys is not scored. In decode, with up to 64 heads and `k` up to 1,024,
-/// one launch does both, after one that clears its counters.
+/// A row with no more than `k` keys is not scored. In decode, with up to 64 heads, `k` up to 1,024
+/// and over 2^18 logits, one launch does both, after one that clears its counters.
 #[allow(clippy::too_many_arguments, reason = "they are the callers' own")]
 pub fn indexer_select(
     mode: Mode,

@@ -118,7 +118,7 @@ fn record_indexer() -> Result<()> {
 fn record_index_selection(mode: Mode, topk: usize) -> Result<()> {
     let (q, cache) = (tensor(DType::E4M3, &[4, 2, 64, 128]), tensor(DType::U8, &[99, 64, 1, 132]));
     let (weights, lengths) = (tensor(DType::F32, &[8, 64]), tensor(DType::I32, &[4, 2]));
-    let (table, logits) = (tensor(DType::I32, &[4, 128]), tensor(DType::F32, &[8, 8192]));
+    let (table, logits) = (tensor(DType::I32, &[4, 1024]), tensor(DType::F32, &[8, 8192]));
     let indices = tensor(DType::I32, &[8, topk]);
     _ = eager::indexer_scores(mode, &q, &cache, &weights, &lengths, &table, &logits)?;
     eager::indexer_select(mode, &q, &cache, &weights, &lengths, &table, &indices, None).map(drop)

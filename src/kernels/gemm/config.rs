@@ -46,7 +46,7 @@ descriptor!(pub GemmConfig {
     ragged: bool, primitives: Option<KernelSet>, gemv: Option<Gemv>,
 });
 
-descriptor!(pub Gemv { octets: usize, ahead: usize });
+descriptor!(pub Gemv { octets: usize, ahead: usize, stages_x: bool });
 
 impl GemmConfig {
     pub fn choose(family: Family, problem: &Problem) -> Self {
@@ -122,7 +122,7 @@ impl GemmConfig {
         // the kernel that runs beside them.
         let (blocks, bytes) = (config.blocks(problem), problem.weights.matrix_bytes());
         let would_fill_the_gpu = blocks > sms && bytes.div_ceil(sms * MAX_SHARED_BYTES) == 2;
-        let is_lone = block_m <= 2 && would_fill_the_gpu;
+        let is_lone = block_m <= FEW_ROWS && would_fill_the_gpu;
         let budget = match problem.experts {
             Some(..=FEW_EXPERTS) => 30 << 10,
             // The compressors share a launch with `Gemv`, whose blocks are as large anyway.
@@ -153,7 +153,9 @@ impl GemmConfig {
         // few outputs, shares its launch with the compressors', and that takes three.
         let is_ahead = is_fp8 && octets == 2 && !is_short && (self.gated || self.n >= 2048);
         let most_threads = if is_short { 128 } else { 256 };
-        let gemv = Some(Gemv { octets, ahead: if is_ahead { 2 } else { 0 } });
+        // Several long rows in shared memory would leave room for fewer blocks.
+        let stages_x = m == 1 || self.k < 2048;
+        let gemv = Some(Gemv { octets, ahead: if is_ahead { 2 } else { 0 }, stages_x });
         let configs = [4, 2, 1].map(|n_warps| Self { block_m: m, n_warps, gemv, ..self });
         configs.into_iter().filter(|_| suits).find(|config| {
             let rows = 8 * octets * config.n_warps;
@@ -162,6 +164,11 @@ impl GemmConfig {
             let is_small = rows * row_bytes <= GEMV_BLOCK_BYTES && config.threads() <= most_threads;
             fits && config.keeps_groups(problem) && is_small
         })
+    }
+
+    /// The same for a prologue that makes its rows in shared memory.
+    pub fn with_shared_rows(self) -> Self {
+        Self { gemv: self.gemv.map(|gemv| Gemv { stages_x: true, ..gemv }), ..self }
     }
 
     fn keeps_groups(&self, problem: &Problem) -> bool {

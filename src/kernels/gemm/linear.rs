@@ -166,6 +166,7 @@ fn project<A: Activation, O: Activation>(
     }
     if let Some(norm) = prologue {
         let (norm, eps) = norm.declare(&mut node, width)?;
+        descriptor.gemm = gemm.with_shared_rows();
         descriptor.gemm.shared_budget -= gemm.block_m * width * size_of::<A>();
         return node.kernel(gemm.launch(&problem, descriptor), move |a| NormLinearParams {
             linear: params(a),

@@ -173,6 +173,7 @@ impl Gemm {
     fn make_room_for_fp8_rows(&mut self) -> bool {
         let Self { problem, config } = self;
         if config.primitives.is_some() || config.gemv.is_some() {
+            *config = config.with_shared_rows();
             return true;
         }
         let bytes = config.block_m * config.k * size_of::<bf16>();

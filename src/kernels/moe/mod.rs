@@ -77,7 +77,8 @@ pub fn route_expert_results<A: Activation>(
     // So few choices have no launch that groups them, which would have to come after the routing.
     let (groups, mut hidden) = prepare(rec, routing, experts)?;
     let down = route_and_project(rec, router, routing, x.values(), experts, &mut hidden)?;
-    project(rec, &groups, routing, &hidden, experts, down, results)
+    // Each choice goes on alone, which saves its blocks the search for their group.
+    project(rec, &Groups { size: 1, ..groups }, routing, &hidden, experts, down, results)
 }
 
 /// The choices' groups, and room for what passes between the two projections.

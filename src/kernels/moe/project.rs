@@ -20,7 +20,7 @@ use crate::kernels::node::{descriptor, optional};
 use crate::kernels::recording::Recording;
 
 /// More of the next projection's weights would only hold up those of this one.
-const MOST_SENT_BYTES: usize = 20 << 20;
+const MOST_SENT_BYTES: usize = 16 << 20;
 
 descriptor!(NextProjection { values: usize, scales: usize, early: bool });
 descriptor!(ExpertLinear { gemm: GemmConfig, topk: usize, grouped: bool, next: NextProjection });

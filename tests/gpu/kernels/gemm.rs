@@ -217,7 +217,9 @@ fn a_row_is_normalised() {
 #[ignore = "needs a GPU"]
 fn a_norm_in_a_projections_prologue_gives_the_bits_of_the_two_apart() {
     let on = Operands::new(&crate::gpu(), 0);
-    for (width, parts) in [(1024, [32768, 8192]), (1536, [1024, 128]), (128, [256, 128])] {
+    for (width, parts) in
+        [(1024, [32768, 8192]), (1536, [1024, 128]), (2048, [256, 128]), (128, [256, 128])]
+    {
         let weights = on.weights(WeightFormat::Fp8, [1, 1, parts[0] + parts[1], width], 1.0);
         for rows in 1..=5 {
             let (x, norm) = (on.between(rows, width, -30.0, 50.0), on.norm(width));
@@ -272,7 +274,14 @@ fn a_few_rows_get_the_bits_of_many_whatever_shares_their_launch() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_callers_scales_and_fp8_rows_give_the_bits_of_the_models_projection() {
-    let shapes = [[2, 256, 1024], [3, 128, 128], [1, 128, 4096], [4, 128, 4096], [70, 384, 512]];
+    let shapes = [
+        [2, 256, 1024],
+        [3, 128, 128],
+        [1, 128, 4096],
+        [4, 128, 4096],
+        [3, 256, 2048],
+        [70, 384, 512],
+    ];
     for (shape, family) in
         shapes.iter().flat_map(|&all| [(all, Family::Decode), (all, Family::Prefill)])
     {
