@@ -5,7 +5,6 @@
 
 use crate::format::WeightFormat;
 use crate::format::repacked::{BAND, FRAGMENT_K};
-use crate::kernels::gemm::config::FEW_EXPERTS;
 use crate::kernels::gemm::weights::StackShape;
 use crate::kernels::node::{Launch, descriptor};
 
@@ -40,7 +39,6 @@ impl DecodeConfig {
             (_, _, 64..) => (2, 1, 2, 3),
             _ if k > LONGEST_SPLIT_K => (1, 1, 1, 4),
             (_, ..=2, ..4) => (1, 8, 1, 4),
-            (_, 1, ..8) if groups > FEW_EXPERTS => (1, 2, 2, 3),
             (_, ..=2, ..8) => (1, 4, 1, 4),
             (_, ..=2, ..10) => (2, 4, 1, 3),
             (_, _, ..16) => (1, 2, 1, 4),
