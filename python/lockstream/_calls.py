@@ -15,7 +15,8 @@ Mode = Literal["decode", "prefill", "prefill_native"]
 """Which kernels run. Each takes any number of rows, and between them the last bits differ.
 
 "decode" is fastest up to a few hundred rows, and "prefill" for a prompt. "prefill_native" is "prefill" with SM120's FP8
-and FP4 instructions, if they pass their check, or with Hopper's wgmma; activations are then rounded to FP8.
+and FP4 instructions, if they pass their check, or with Hopper's wgmma; activations are then rounded to FP8, and
+Hopper's FP8 sums keep about 14 bits.
 """
 
 
