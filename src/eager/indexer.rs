@@ -89,7 +89,7 @@ pub fn indexer_topk(
 ///
 /// The logits lie in the workspace: a row as wide as `block_table` reaches, and up to 512 MiB in all.
 /// A row with no more than `k` keys is not scored. In decode, with up to 64 heads, `k` up to 1,024
-/// and over 2^15 logits in a row or 2^18 in all, one launch does both, after one that clears its counters.
+/// and over 2^18 logits, one launch does both, after one that clears its counters.
 #[allow(clippy::too_many_arguments, reason = "they are the callers' own")]
 pub fn indexer_select(
     mode: Mode,

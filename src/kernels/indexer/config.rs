@@ -13,8 +13,6 @@ const PREFILL_THREADS: usize = 384;
 const SPLIT_KEYS: usize = 256;
 /// Up to here a launch leaves half of each multiprocessor to its neighbours.
 const FEW_ROWS: usize = 6;
-/// Up to here one block takes a row through top-k, which then needs no tickets.
-pub const UNSHARED_KEYS: usize = 1 << 15;
 /// The most scratch that scores take. More rows than fit take several launches.
 const SCORE_BYTES: usize = 512 << 20;
 
@@ -102,7 +100,7 @@ pub fn top_k(
     ragged: Option<bool>,
     multiprocessors: usize,
 ) -> Launch<TopK> {
-    let most = if width > UNSHARED_KEYS { width / 8192 } else { 1 };
+    let most = if width > 1 << 15 { width / 8192 } else { 1 };
     // One block on each has too few loads in flight. With fewer than two for a row, it is faster whole.
     let blocks = if 2 * rows <= multiprocessors { 2 * multiprocessors / rows.max(1) } else { 1 };
     Launch::new([rows, blocks.min(most)], 256, TopK { topk, ragged })

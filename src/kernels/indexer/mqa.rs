@@ -219,8 +219,7 @@ pub fn mqa_select<A: Activation>(
     }
     // Each row of the groups' maxima is whole quads.
     let width = inputs.table.capacity().next_multiple_of(4 * INDEX_GROUP as usize);
-    let is_brief =
-        rec.clears_on_each_run() && count * width <= FEW_SCORES && width <= config::UNSHARED_KEYS;
+    let is_brief = rec.clears_on_each_run() && count * width <= FEW_SCORES;
     let fuses =
         rec.family() == Family::Decode && config::fuses(inputs.weights.cols(), topk) && !is_brief;
     let at_once = config::rows_at_once(count, width);
