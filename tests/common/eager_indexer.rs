@@ -273,7 +273,18 @@ pub fn top_k_is_exact_with_stable_ties(
     }
 }
 
+/// A call with few logits takes the halves themselves, so it is repeated with a wider table.
 pub fn selection_gives_what_its_halves_do(device: &Device, inputs: &Inputs, k: usize) {
+    assert_selection_matches_logits(device, inputs, k);
+    let pages = (1 << 18) / (inputs.lengths.len() * inputs.shape.page_size) + 1;
+    if inputs.table[0].len() < pages {
+        let mut wide = inputs.clone();
+        wide.table.iter_mut().for_each(|row| row.resize(pages, -1));
+        assert_selection_matches_logits(device, &wide, k);
+    }
+}
+
+fn assert_selection_matches_logits(device: &Device, inputs: &Inputs, k: usize) {
     // With no logits, the table alone bounds a length.
     let Shape { next_n, page_size, .. } = inputs.shape;
     let mut inputs = inputs.clone();
