@@ -1,4 +1,4 @@
-// Samples one token for each row of logits, with its log probability. One block for each row.
+// Samples one token for each row of logits, with its log probability. A cluster for each row.
 //
 //   logits     f32     [requests, VOCAB]  read
 //   processed  f32     [requests, VOCAB]  if PROCESSED, read: sampled in place of the logits, which
@@ -30,25 +30,28 @@ __device__ inline void list_likeliest(const float* logits, int wanted, float max
   sampled.top_logprobs[rank] = logits[token] - max_logit - log_total;
 }
 
-KERNEL(sample, SampleParams) {
+KERNEL(sample, SampleParams, 2) {
+  RowReducer<Config> reducer;
   wait_for_producers();
-  const SampleRequest request = p.requests[blockIdx.x];
+  const i64 row = reducer.row();
+  const SampleRequest request = p.requests[row];
   if (request.slot < 0) return;
-  const float* logits = p.logits + i64(blockIdx.x) * VOCAB;
-  Sampled& sampled = p.sampled[blockIdx.x];
+  const float* logits = p.logits + row * VOCAB;
+  Sampled& sampled = p.sampled[row];
 
-  int token = best_of<Config>(logits, [](float logit, int) { return logit; });
+  int token = reducer.best(logits);
   const float max_logit = logits[token];
-  const float log_total = logf(
-      sum_of<Config, float>(logits, [&](float logit, int) { return expf(logit - max_logit); }));
+  const float log_total =
+      logf(reducer.sum<float>(logits, [&](float logit, int) { return expf(logit - max_logit); }));
   bool finite = log_total == log_total;
-  const float* from = Config::PROCESSED ? p.processed + i64(blockIdx.x) * VOCAB : logits;
+  const float* from = Config::PROCESSED ? p.processed + row * VOCAB : logits;
   if constexpr (Config::PROCESSED) {
-    token = best_of<Config>(from, [](float logit, int) { return logit; });
+    token = reducer.best(from);
     finite = finite && from[token] > minus_infinity();
   }
   if (finite && request.temperature > 0.f)
-    token = sample_token<Config>(from, Config::PROCESSED ? from[token] : max_logit, request);
+    token = sample_token(reducer, from, Config::PROCESSED ? from[token] : max_logit, request);
+  if (reducer.rank() > 0) return;
   if (threadIdx.x == 0) {
     sampled.token = finite ? token : -1;
     sampled.logprob = logits[token] - max_logit - log_total;

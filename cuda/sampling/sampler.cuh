@@ -1,35 +1,16 @@
-// Sampling from one row of VOCAB logits, by a block of THREADS.
+// Sampling from one row of VOCAB logits, by the blocks of a `RowReducer`.
 //
 // Temperature, top-k, top-p and min-p apply in that order, each to what the last one left. Of equal
 // logits the lower id ranks higher. Top-p adds probabilities as integers, so its cut is the same in
 // every run. The sample is the largest of logit plus Gumbel noise, keyed by seed, choice, position
-// and id.
+// and id. Each block finds the cuts for itself.
 #pragma once
 
 #include "common/random.cuh"
-#include "common/select.cuh"
-
-// The index of the best `score_of(logit, id)`.
-template <class C, class ScoreOf>
-__device__ inline int best_of(const float* logits, ScoreOf score_of) {
-  u64 best = 0;
-#pragma unroll 8
-  for (int i = threadIdx.x; i < C::VOCAB; i += C::THREADS) {
-    best = max(best, rank_key(score_of(logits[i], i), i));
-  }
-  return index_of(block_reduce<C::THREADS>(best, u64(0), [](u64 key) { return warp_max(key); }));
-}
-
-template <class C, class T, class TermOf>
-__device__ inline T sum_of(const float* logits, TermOf term_of) {
-  T sum = 0;
-#pragma unroll 8
-  for (int i = threadIdx.x; i < C::VOCAB; i += C::THREADS) sum += term_of(logits[i], i);
-  return block_sum<C::THREADS>(sum);
-}
+#include "sampling/row_reducer.cuh"
 
 template <class C>
-__device__ inline int sample_token(const float* logits, float max_logit,
+__device__ inline int sample_token(RowReducer<C>& reducer, const float* logits, float max_logit,
                                    const SampleRequest& request) {
   const auto tempered = [&](float logit) { return (logit - max_logit) / request.temperature; };
   u64 threshold = request.top_k && request.top_k < C::VOCAB
@@ -39,21 +20,21 @@ __device__ inline int sample_token(const float* logits, float max_logit,
     const auto prob = [&](float logit, u64 key) {
       return key >= threshold ? expf(tempered(logit)) : 0.f;
     };
-    const float unit = 0x1p31f / sum_of<C, float>(logits, [&](float logit, int i) {
-                         return prob(logit, rank_key(logit, i));
-                       });
+    const float unit = 0x1p31f / reducer.template sum<float>(logits, [&](float logit, int i) {
+      return prob(logit, rank_key(logit, i));
+    });
     const auto mass = [&](float logit, u64 key) {
       return __float2uint_rn(prob(logit, key) * unit);
     };
-    const u32 total =
-        sum_of<C, u32>(logits, [&](float logit, int i) { return mass(logit, rank_key(logit, i)); });
+    const u32 total = reducer.template sum<u32>(
+        logits, [&](float logit, int i) { return mass(logit, rank_key(logit, i)); });
     const u32 target = min(max(__float2uint_ru(request.top_p * total), 1u), total);
     threshold = max(threshold, select_threshold<C::THREADS>(logits, C::VOCAB, target, mass));
   }
 
   const u64 key = random_bits(random_bits(request.seed, request.choice), request.position);
   const float floor = logf(request.min_p);
-  return best_of<C>(logits, [&](float logit, int i) {
+  return reducer.best(logits, [&](float logit, int i) {
     if (rank_key(logit, i) < threshold || tempered(logit) < floor) return minus_infinity();
     // Small values win, and that is where a float is finest. The cap keeps the noise finite.
     const float uniform =

@@ -230,7 +230,7 @@ pub fn checks(config: &Config) -> Vec<Check<'_>> {
         check("process_logits, sample, sample_draft", move |on, step| {
             [
                 sampling::processing(on, vocab),
-                sampling::samples(on, vocab, step.family == Family::Decode),
+                sampling::samples(on, vocab, step.family == Family::Decode, step.rows),
             ]
         }),
         check("draft_rows, mtp_norms, take_rows, add_rows, residual_mean", move |on, step| {

@@ -8,7 +8,7 @@ use crate::format::{Family, LogitsEdits, MAX_TOP_LOGPROBS, SampleRequest};
 use crate::kernels::cases::{FLOAT32, Operands, Output};
 use crate::kernels::sampling::{gather_rows, process_logits, sample, sample_draft};
 
-const ROWS: usize = 48;
+pub const ROWS: usize = 48;
 
 /// Logits on a coarse grid, so that many are equal. The first rows are not finite.
 fn logits(on: &Operands, vocab: usize) -> Vec<f32> {
@@ -49,7 +49,8 @@ pub fn processing(on: &Operands, vocab: usize) -> Vec<Output> {
     vec![Output::bits("processed", processed.iter().map(bits))]
 }
 
-pub fn samples(on: &Operands, vocab: usize, is_processed: bool) -> Vec<Output> {
+/// A launch takes `at_once` of the rows.
+pub fn samples(on: &Operands, vocab: usize, is_processed: bool, at_once: usize) -> Vec<Output> {
     let either = |values: &[f32]| values[on.below(values.len())];
     let request = |row| SampleRequest {
         seed: on.bits(),
@@ -65,11 +66,16 @@ pub fn samples(on: &Operands, vocab: usize, is_processed: bool) -> Vec<Output> {
     };
     let requests: Vec<SampleRequest> = (0..ROWS).map(request).collect();
     let (on_device, logits) = (on.upload(1, &requests), on.upload(vocab, &logits(on, vocab)));
-    let (mut sampled, mut drafts) = (on.zeros(ROWS, 1), on.poisoned(ROWS, 1));
+    let (sampled, drafts) = (on.zeros(ROWS, 1), on.poisoned(ROWS, 1));
     let processed = is_processed.then(|| process(on, &logits));
     on.run(Family::Decode, |rec| {
-        sample(rec, &on_device, &logits, processed.as_ref(), &mut sampled)?;
-        sample_draft(rec, &on_device, 3, &logits, &mut drafts)
+        (0..ROWS).step_by(at_once).try_for_each(|first| {
+            let rows = || first..ROWS.min(first + at_once);
+            let (requests, logits) = (on_device.view(rows()), logits.view(rows()));
+            let processed = processed.as_ref().map(|all| all.view(rows()));
+            sample(rec, &requests, &logits, processed.as_ref(), &mut sampled.view(rows()))?;
+            sample_draft(rec, &requests, 3, &logits, &mut drafts.view(rows()))
+        })
     });
 
     let (mut tokens, mut logprobs) = (Vec::new(), Vec::new());

@@ -16,8 +16,22 @@ use crate::kernels::recording::Recording;
 const MAX_VOCAB: usize = 1 << 23;
 
 descriptor!(ProcessLogits { vocab: usize });
-descriptor!(SampleDraft { vocab: usize });
-descriptor!(Sample { vocab: usize, processed: bool });
+descriptor!(Sample { vocab: usize, parts: usize, cluster: usize, processed: bool });
+
+impl Sample {
+    /// The parts shape a log probability's bits, so they follow from the vocabulary alone. While there
+    /// are multiprocessors to spare, each has a block.
+    fn launch<A: Activation>(
+        rec: &Recording<A>,
+        [rows, vocab]: [usize; 2],
+        processed: bool,
+    ) -> Launch<Self> {
+        let parts = if vocab > 8192 { 8 } else { 1 };
+        let cluster = if rows * parts <= rec.multiprocessors() { parts } else { 1 };
+        let descriptor = Self { vocab, parts, cluster, processed };
+        Launch { cluster, ..Launch::new([rows * cluster, 1], 512, descriptor) }
+    }
+}
 
 /// Records a copy of `logits` with each row's mask and edits applied, which `edits` finds in
 /// `words`.
@@ -59,6 +73,7 @@ pub fn sample<A: Activation>(
     sampled: &mut Matrix<Sampled>,
 ) -> Result<()> {
     let (count, vocab) = (requests.rows(), logits.cols());
+    let launch = Sample::launch(rec, [count, vocab], processed.is_some());
     let mut node = rec.node("sample");
     node.require(vocab <= MAX_VOCAB, || format!("{vocab} tokens are more than {MAX_VOCAB}"))?;
     let requests = node.read("requests", requests, [count, 1])?;
@@ -66,7 +81,7 @@ pub fn sample<A: Activation>(
     let processed = node.read_if("processed", processed, [count, vocab])?;
     let sampled = node.write("sampled", sampled, [count, 1])?;
     node.finish(
-        Launch::new([count, 1], 1024, Sample { vocab, processed: processed.is_some() }),
+        launch,
         move |a| SampleParams {
             requests: a.read(requests),
             logits: a.read(logits),
@@ -90,13 +105,14 @@ pub fn sample_draft<A: Activation>(
     drafts: &mut Matrix<i32>,
 ) -> Result<()> {
     let (count, vocab, index) = (requests.rows(), logits.cols(), index as i32);
+    let launch = Sample::launch(rec, [count, vocab], false);
     let mut node = rec.node("sample_draft");
     node.require(vocab <= MAX_VOCAB, || format!("{vocab} tokens are more than {MAX_VOCAB}"))?;
     let requests = node.read("requests", requests, [count, 1])?;
     let logits = node.read("logits", logits, [count, vocab])?;
     let drafts = node.write("drafts", drafts, [count, 1])?;
     node.finish(
-        Launch::new([count, 1], 1024, SampleDraft { vocab }),
+        launch,
         move |a| SampleDraftParams {
             requests: a.read(requests),
             logits: a.read(logits),
