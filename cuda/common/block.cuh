@@ -71,6 +71,24 @@ __device__ inline T warp_sum(T x) {
   return x;
 }
 
+// Lane i gets the `warp_sum` of value i % COUNT. At each step a lane keeps half of its values.
+template <int STEP = 1, int COUNT>
+__device__ inline float warp_sums(const Pack<float, COUNT>& values) {
+  static_assert((COUNT & (COUNT - 1)) == 0 && COUNT * STEP <= 32);
+  if constexpr (STEP == 32) {
+    return values[0];
+  } else {
+    const bool odd = lane() & STEP;
+    Pack<float, ceil_div(COUNT, 2)> kept;
+#pragma unroll
+    for (int i = 0; i < COUNT; i += 2) {
+      const float low = values[i], high = values[(i + 1) % COUNT];
+      kept[i / 2] = (odd ? high : low) + __shfl_xor_sync(ALL_LANES, odd ? low : high, STEP);
+    }
+    return warp_sums<2 * STEP>(kept);
+  }
+}
+
 template <int LANES = 32, class T>
 __device__ inline T warp_max(T x) {
 #pragma unroll

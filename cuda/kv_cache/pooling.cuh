@@ -19,6 +19,12 @@ struct GroupPooling {
   // group's last `position`.
   __device__ static Quad pool(int position, const float* bias, auto earlier) {
     constexpr int AT_ONCE = 8;
+    // A long group's rounds would each wait for memory.
+#pragma unroll 1
+    for (int i = threadIdx.x; SLOTS > AT_ONCE && i < SLOTS; i += WIDTH / 4) {
+      prefetch(earlier(SLOTS - 1 - i), 2 * SPAN * sizeof(float));
+      prefetch(bias + i * SPAN, SPAN * sizeof(float));
+    }
     const float none = minus_infinity();
     Quad highest = {none, none, none, none}, total = {}, pooled = {};
     for (int first = 0; first < SLOTS; first += AT_ONCE) {

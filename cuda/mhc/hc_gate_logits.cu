@@ -4,7 +4,8 @@
 //   residual  bf16 [count, HC_MULT, WIDTH]                 read
 //   partials  f32  [count, WIDTH / HC_SLICE, HC_PARTIALS]  written from column HC_MULT on
 //
-// A warp keeps the weights of N outputs and one slice, and walks over the tokens.
+// A warp keeps the weights of N outputs and one slice, and walks over the tokens, AT_ONCE at a
+// time. Neighbouring warps take the same slice, and so share its loads.
 
 #include "mhc/mixing.cuh"
 
@@ -12,10 +13,10 @@ constexpr int WIDTH = Config::WIDTH, SLICES = WIDTH / HC_SLICE, AT_ONCE = Config
 constexpr int N = Config::N;
 using Projection = SliceProjection<WIDTH, N>;
 
-KERNEL(hc_gate_logits, HcGateLogitsParams) {
-  constexpr int TASKS = SLICES * HC_GATES / N;
-  const int task = blockIdx.x * (Config::THREADS / 32) + warp(), slice = task % SLICES;
-  const int first_n = HC_MULT + min(task, TASKS - 1) / SLICES * N;
+KERNEL(hc_gate_logits, HcGateLogitsParams, N > 2 ? 3 : 0) {
+  constexpr int RUNS = HC_GATES / N, TASKS = SLICES * RUNS;
+  const int task = blockIdx.x * (Config::THREADS / 32) + warp();
+  const int slice = min(task / RUNS, SLICES - 1), first_n = HC_MULT + task % RUNS * N;
   const int channel = slice * HC_SLICE + 4 * lane();
   const Projection projection(p.weights + first_n * HC_MULT * WIDTH, channel);
   wait_for_producers();
@@ -28,14 +29,24 @@ KERNEL(hc_gate_logits, HcGateLogitsParams) {
       const i64 token = min(first + i, p.count - 1);
       projection.load_copies(x[i], p.residual + token * HC_MULT * WIDTH + channel);
     }
+    const auto partials = [&](int i) {
+      return p.partials + (i64(first + i) * SLICES + slice) * HC_PARTIALS;
+    };
+    const int tokens = min(p.count - first, AT_ONCE);
+    Pack<float, AT_ONCE * N> products;
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
-      const Projection::Sums sums = projection.of(x[i]);
-      if (lane() > 0 || first + i >= p.count) continue;
-      float* partials = p.partials + (i64(first + i) * SLICES + slice) * HC_PARTIALS;
+      const auto of_token = projection.of_lane(x[i]).products;
 #pragma unroll
-      for (int n = 0; n < N; ++n) partials[first_n + n] = sums.products[n];
-      if (first_n == HC_MULT) partials[HC_PARTIALS - 1] = sums.squares;
+      for (int n = 0; n < N; ++n) products[i * N + n] = of_token[n];
     }
+    const float product = warp_sums(products);
+    if (lane() < tokens * N) partials(lane() / N)[first_n + lane() % N] = product;
+    if (first_n > HC_MULT) continue;
+    Pack<float, AT_ONCE> squares;
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) squares[i] = projection.of_lane(x[i]).squares;
+    const float all_squares = warp_sums(squares);
+    if (lane() < tokens) partials(lane())[HC_PARTIALS - 1] = all_squares;
   }
 }

@@ -81,14 +81,6 @@ class SliceProjection {
     return sums;
   }
 
-  // Over the slice, and the same in every lane.
-  __device__ Sums of(const Copies& x) const {
-    Sums sums = of_lane(x);
-#pragma unroll
-    for (int n = 0; n < N; ++n) sums.products[n] = warp_sum(sums.products[n]);
-    return {sums.products, warp_sum(sums.squares)};
-  }
-
  private:
   Quad weights_[N][HC_MULT];
 };

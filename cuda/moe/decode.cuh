@@ -102,8 +102,9 @@ class ExpertGemm {
 
   // `epilogue(m, n, value, up)` gets one output, also of absent rows. If GATED, `value` is the
   // gate. `near_end` is called once, when the last of the block's weights are about to arrive.
-  // There is a barrier of the block before the first epilogue.
-  __device__ void run(auto epilogue, auto near_end) {
+  // There is a barrier of the block before the first epilogue. If the block `is_half_empty`, the
+  // later half of its rows are absent.
+  __device__ void run(auto epilogue, auto near_end, bool is_half_empty = false) {
     if (BULK) commit_copies();  // Those of the activations.
     if (X_RESIDENT) {
       wait_for_copies<AHEAD - 1>();
@@ -124,9 +125,11 @@ class ExpertGemm {
         if (!X_RESIDENT) fetch_x(k_block + AHEAD);
       }
       commit_copies();
-#pragma unroll
-      for (int fragment = 0; fragment < FRAGMENTS; ++fragment)
-        add_fragment(sums, k_block, fragment);
+      if (M_TILES > 1 && is_half_empty) {
+        add_stage<ceil_div(M_TILES, 2)>(sums, k_block);
+      } else {
+        add_stage<M_TILES>(sums, k_block);
+      }
       constexpr u32 STRETCH_BLOCKS = C::STRETCH / C::BLOCK_K;
       if (STRETCHES > 1 && (k_block + 1) % STRETCH_BLOCKS == 0)
         end_stretch(sums, totals, (split() * K_BLOCKS + k_block) / STRETCH_BLOCKS);
@@ -225,6 +228,15 @@ class ExpertGemm {
     }
   }
 
+  // To the first USED tiles of rows.
+  template <int USED>
+  __device__ void add_stage(Sums& sums, u32 k_block) const {
+#pragma unroll
+    for (int fragment = 0; fragment < FRAGMENTS; ++fragment)
+      add_fragment<USED>(sums, k_block, fragment);
+  }
+
+  template <int USED>
   __device__ void add_fragment(Sums& sums, u32 k_block, int fragment) const {
     const u32 stage = k_block % STAGES;
     const Weights& weights = shared_.weights[warp()][stage];
@@ -241,9 +253,9 @@ class ExpertGemm {
     for (int word = 0; word < 4; ++word) {
       const u32 row = g() % C::BLOCK_M;
       const Chunk* first = &rows[0][0] + opaque(row * X_CHUNKS + swizzle(row, 4 * t() + word));
-      Chunk x[M_TILES];
+      Chunk x[USED];
 #pragma unroll
-      for (int m = 0; m < M_TILES; ++m) x[m] = first[8 * m * X_CHUNKS + first_chunk];
+      for (int m = 0; m < USED; ++m) x[m] = first[8 * m * X_CHUNKS + first_chunk];
 #pragma unroll
       for (int n = 0; n < C::N_TILES; ++n) {
         const auto dequantise = [&](int band) {
@@ -251,8 +263,8 @@ class ExpertGemm {
         };
         const auto top = dequantise(2 * n), bottom = dequantise(2 * n + 1);
 #pragma unroll
-        for (int i = 0; i < 2 * M_TILES; ++i) {
-          const int m = i % M_TILES, j = i / M_TILES * 2;
+        for (int i = 0; i < 2 * USED; ++i) {
+          const int m = i % USED, j = i / USED * 2;
           mma(sums[n * M_TILES + m].at, top[j], bottom[j], top[j + 1], bottom[j + 1], x[m][j],
               x[m][j + 1]);
         }

@@ -60,8 +60,10 @@ KERNEL(expert_decode, ExpertLinearParams, Projection::RESIDENT_BLOCKS) {
     store(p.out + i64(choice) * Config::Gemm::N + n,
           GATED ? swiglu(result, {up}, p.limit, topk_weights[m]) : result);
   };
-  gemm.run(epilogue, [&] {
+  const auto near_end = [&] {
     launch_dependents();
     prefetch_next<Config, Projection::BLOCK_N>(p.next, expert, blockIdx.x);
-  });
+  };
+  // A group's members come first.
+  gemm.run(epilogue, near_end, BLOCK_M > 8 && uniform(members[BLOCK_M / 2]) < 0);
 }

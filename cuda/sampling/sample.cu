@@ -31,9 +31,10 @@ __device__ inline void list_likeliest(const float* logits, int wanted, float max
 }
 
 KERNEL(sample, SampleParams, 2) {
-  RowReducer<Config> reducer;
+  const i64 row = blockIdx.x / Config::CLUSTER;
+  const u32 rank = blockIdx.x % Config::CLUSTER;
+  RowReducer<Config> reducer(rank);
   wait_for_producers();
-  const i64 row = reducer.row();
   const SampleRequest request = p.requests[row];
   if (request.slot < 0) return;
   const float* logits = p.logits + row * VOCAB;
@@ -49,9 +50,8 @@ KERNEL(sample, SampleParams, 2) {
     token = reducer.best(from);
     finite = finite && from[token] > minus_infinity();
   }
-  if (finite && request.temperature > 0.f)
-    token = sample_token(reducer, from, Config::PROCESSED ? from[token] : max_logit, request);
-  if (reducer.rank() > 0) return;
+  if (finite && request.temperature > 0.f) token = sample_token(reducer, from, token, request);
+  if (rank > 0) return;
   if (threadIdx.x == 0) {
     sampled.token = finite ? token : -1;
     sampled.logprob = logits[token] - max_logit - log_total;

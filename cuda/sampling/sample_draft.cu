@@ -8,20 +8,22 @@
 #include "sampling/sampler.cuh"
 
 KERNEL(sample_draft, SampleDraftParams, 2) {
-  RowReducer<Config> reducer;
+  const i64 row = blockIdx.x / Config::CLUSTER;
+  const u32 rank = blockIdx.x % Config::CLUSTER;
+  RowReducer<Config> reducer(rank);
   wait_for_producers();
-  SampleRequest request = p.requests[reducer.row()];
+  SampleRequest request = p.requests[row];
   int token = -1;
   if (request.slot >= 0) {
-    const float* logits = p.logits + i64(reducer.row()) * Config::VOCAB;
+    const float* logits = p.logits + row * Config::VOCAB;
     token = reducer.best(logits);
     if (request.temperature > 0.f) {
       const float max_logit = logits[token];
       const float total =
           reducer.sum<float>(logits, [&](float logit, int) { return expf(logit - max_logit); });
       request.position += p.index;
-      if (total == total) token = sample_token(reducer, logits, max_logit, request);
+      if (total == total) token = sample_token(reducer, logits, token, request);
     }
   }
-  if (reducer.rank() == 0 && threadIdx.x == 0) p.drafts[reducer.row()] = token;
+  if (rank == 0 && threadIdx.x == 0) p.drafts[row] = token;
 }

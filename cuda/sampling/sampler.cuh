@@ -9,9 +9,11 @@
 #include "common/random.cuh"
 #include "sampling/row_reducer.cuh"
 
+// `favourite` is the best logit's id.
 template <class C>
-__device__ inline int sample_token(RowReducer<C>& reducer, const float* logits, float max_logit,
+__device__ inline int sample_token(RowReducer<C>& reducer, const float* logits, int favourite,
                                    const SampleRequest& request) {
+  const float max_logit = logits[favourite];
   const auto tempered = [&](float logit) { return (logit - max_logit) / request.temperature; };
   u64 threshold = request.top_k && request.top_k < C::VOCAB
                       ? select_best<C::THREADS>(logits, C::VOCAB, request.top_k)
@@ -33,12 +35,18 @@ __device__ inline int sample_token(RowReducer<C>& reducer, const float* logits, 
   }
 
   const u64 key = random_bits(random_bits(request.seed, request.choice), request.position);
-  const float floor = logf(request.min_p);
+  // Small values win, and that is where a float is finest. The cap keeps the noise finite.
+  const auto uniform_of = [&](int i) {
+    return fminf((float(u32(random_bits(key, i) >> 32)) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
+  };
+  const auto noise_of = [](float uniform) { return -logf(-log1pf(-uniform)); };
+  // The noise is at most -log(uniform), so few tokens can pass the favourite, which no filter cuts.
+  // The margin is far above what either side is rounded by.
+  const float floor = logf(request.min_p), bar = noise_of(uniform_of(favourite)) - 0.01f;
   return reducer.best(logits, [&](float logit, int i) {
-    if (rank_key(logit, i) < threshold || tempered(logit) < floor) return minus_infinity();
-    // Small values win, and that is where a float is finest. The cap keeps the noise finite.
-    const float uniform =
-        fminf((float(u32(random_bits(key, i) >> 32)) + 0.5f) * 0x1p-32f, 0x1.fffffep-1f);
-    return tempered(logit) - logf(-log1pf(-uniform));
+    const float own = tempered(logit), uniform = uniform_of(i);
+    const bool is_cut = (rank_key(logit, i) < threshold) | (own < floor);
+    if (is_cut | (own - __logf(uniform) < bar)) return minus_infinity();
+    return own + noise_of(uniform);
   });
 }

@@ -418,6 +418,11 @@ fn a_kernel_depends_only_on_the_files_that_it_includes() {
 fn only_a_kernels_body_reads_its_place_in_the_grid() {
     for (name, file) in KernelSpec::files() {
         let (before, _) = file.contents_utf8().unwrap().split_once("\nKERNEL(").unwrap();
-        assert!(!before.contains("blockIdx") && !before.contains("gridDim"), "{name}");
+        let mut headers = KernelSpec::new(name, 32, &()).includes();
+        // The trace notes the time of the whole launch's first block.
+        headers.retain(|path, _| path.ends_with(".cuh") && path != "arch/ptx.cuh");
+        for text in headers.into_values().chain([before]) {
+            assert!(!text.contains("blockIdx") && !text.contains("gridDim"), "{name}");
+        }
     }
 }

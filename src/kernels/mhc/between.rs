@@ -193,19 +193,19 @@ fn hc_gate_logits<A: Activation>(
     residual: &Matrix<A>,
     partials: &mut Matrix<f32>,
 ) -> Result<()> {
-    // With two outputs a warp, it needs no more registers than the GEMM whose launch it shares.
-    let (warps, n) = (8, 2);
     let (count, width) = (residual.rows(), hc.width());
+    // With two outputs a warp, it needs no more registers than the GEMM whose launch it shares. With
+    // four, it takes half the instructions.
+    let (warps, n, at_once) = if count <= 8 { (8, 2, count.min(2)) } else { (HC_GATES / 4, 4, 4) };
+    let blocks = (width / HC_SLICE * HC_GATES / n).div_ceil(warps);
+    // Each row of the grid reads all the weights, so there are no more than the GPU holds at once.
+    let (fours, most) = (count.div_ceil(4), (3 * rec.multiprocessors() / blocks).max(1));
+    let grid = [blocks, fours.div_ceil(fours.div_ceil(most).max(1))];
     let mut node = rec.node("hc_gate_logits");
     let weights = node.read("projection", &hc.projection, [HC_MULT + HC_GATES, HC_MULT * width])?;
     let residual = node.read("residual", residual, [count, HC_MULT * width])?;
     let partials = node.write("partials", partials, [count, hc.partials()])?;
-    // Each row of the grid reads all the weights.
-    let grid = [
-        (width / HC_SLICE * HC_GATES / n).div_ceil(warps),
-        count.div_ceil(if count <= 8 { 4 } else { 16 }),
-    ];
-    let descriptor = HcGateLogits { width, n, at_once: count.min(2) };
+    let descriptor = HcGateLogits { width, n, at_once };
     node.kernel(Launch::new(grid, 32 * warps, descriptor), move |a| HcGateLogitsParams {
         weights: a.read(weights),
         residual: a.read(residual).cast(),

@@ -33,10 +33,9 @@ impl Groups {
         experts: &Experts,
     ) -> Result<Self> {
         let (choices, count) = (ids.rows() * ids.cols(), experts.up.shape().count);
-        // Room for more than the average load, so that few experts need their weights read twice. Decode
-        // multiplies absent rows too.
+        // Room for more than the average load, so that few experts need their weights read twice.
         let (room, [least, largest]) = match rec.family() {
-            Family::Decode => (choices * 4 / 3, [8, 32]),
+            Family::Decode => (2 * choices, [8, 32]),
             Family::Prefill => match (experts.up.is_repacked, experts.down.is_repacked) {
                 (true, true) => (2 * choices, [PREFILL_BLOCK_M[0], LARGEST_GROUP]),
                 (false, false) => (2 * choices, PREFILL_BLOCK_M),
