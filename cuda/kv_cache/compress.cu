@@ -34,7 +34,8 @@ __device__ inline Quad pooled_group(const CompressParams& p, u32 index, const Ro
   });
 }
 
-KERNEL(compress, CompressParams) {
+// Without a bound, the compiler saves registers by waiting for a round's loads a few at a time.
+KERNEL(compress, CompressParams, RATIO > 4 ? 2 : 0) {
   wait_for_producers();
   const auto ends_group = [&](u32 index) {
     const Row row = load_row(p.rows, index, p.bounds);

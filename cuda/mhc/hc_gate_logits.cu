@@ -34,19 +34,16 @@ KERNEL(hc_gate_logits, HcGateLogitsParams, N > 2 ? 3 : 0) {
     };
     const int tokens = min(p.count - first, AT_ONCE);
     Pack<float, AT_ONCE * N> products;
-#pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) {
-      const auto of_token = projection.of_lane(x[i]).products;
-#pragma unroll
-      for (int n = 0; n < N; ++n) products[i * N + n] = of_token[n];
-    }
-    const float product = warp_sums(products);
-    if (lane() < tokens * N) partials(lane() / N)[first_n + lane() % N] = product;
-    if (first_n > HC_MULT) continue;
     Pack<float, AT_ONCE> squares;
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) squares[i] = projection.of_lane(x[i]).squares;
-    const float all_squares = warp_sums(squares);
-    if (lane() < tokens) partials(lane())[HC_PARTIALS - 1] = all_squares;
+    for (int i = 0; i < AT_ONCE; ++i) {
+      const Projection::Sums sums = projection.of_lane(x[i]);
+      squares[i] = sums.squares;
+#pragma unroll
+      for (int n = 0; n < N; ++n) products[i * N + n] = sums.products[n];
+    }
+    const float product = warp_sums(products), all_squares = warp_sums(squares);
+    if (lane() < tokens * N) partials(lane() / N)[first_n + lane() % N] = product;
+    if (lane() < tokens && first_n == HC_MULT) partials(lane())[HC_PARTIALS - 1] = all_squares;
   }
 }
