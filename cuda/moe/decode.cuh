@@ -55,7 +55,10 @@ class ExpertGemm {
  public:
   static constexpr int BLOCK_N = WARP_N * C::N_WARPS;
   // Without a bound, the compiler works addresses out anew in the loop, to save registers.
-  static constexpr int RESIDENT_BLOCKS = (M_TILES > 1 ? 384 : 640) / (SPLITS * SPLIT_THREADS);
+  static constexpr int RESIDENT_BLOCKS = (M_TILES > 2   ? 384
+                                          : M_TILES > 1 ? 512
+                                                        : 640) /
+                                         (SPLITS * SPLIT_THREADS);
 
   struct Shared {
     Chunk x[SPLITS][X_RESIDENT ? 1 : STAGES][C::BLOCK_M][X_CHUNKS];

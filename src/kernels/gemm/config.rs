@@ -39,6 +39,14 @@ pub struct Problem {
     pub multiprocessors: usize,
 }
 
+impl Problem {
+    /// Blocks that start early land unevenly on the SMs, so where they have more to do than to wait
+    /// for their weights, it takes more of them to spread the work.
+    fn enough_busy_blocks(&self) -> usize {
+        self.multiprocessors * 7 / 5
+    }
+}
+
 descriptor!(pub GemmConfig {
     prefill: bool, format: WeightFormat, n: usize, k: usize, gated: bool,
     block_m: usize, n_tiles: usize, n_warps: usize, m_warps: usize,
@@ -88,7 +96,8 @@ impl GemmConfig {
 
     fn for_decode(self, problem: &Problem) -> Self {
         let (cluster_splits, warp_splits) = split_k(problem);
-        if let Some(config) = (Self { cluster_splits, warp_splits, ..self }).as_gemv(problem) {
+        let split = Self { cluster_splits, warp_splits, ..self };
+        if let Some(config) = split.as_gemv(problem).or_else(|| split.with_square_warps(problem)) {
             return config;
         }
         // With many splits, a stage of more rows would leave no room for a second.
@@ -110,12 +119,9 @@ impl GemmConfig {
             (None, 8, 32) => &[(2, 1), (1, 1)],
             (None, ..) => &[(2, 2), (2, 1), (1, 1)],
         };
-        // Blocks that start early land unevenly on the SMs, so where they have more to do than to
-        // wait for their weights, it takes more of them to spread the work.
         let (sms, busy) = (problem.multiprocessors, problem.experts.is_some() || block_m > 8);
-        let enough = if busy { sms * 7 / 5 } else { sms * 2 / 3 };
-        let config =
-            Self { block_m, cluster_splits, warp_splits, ..self }.tallest(heights, problem, enough);
+        let enough = if busy { problem.enough_busy_blocks() } else { sms * 2 / 3 };
+        let config = Self { block_m, ..split }.tallest(heights, problem, enough);
 
         // With the whole budget, a block has its weights before its activations are ready. Where
         // blocks must share an SM anyway, smaller ones hide each other's start, and leave room for
@@ -164,6 +170,21 @@ impl GemmConfig {
             let is_small = rows * row_bytes <= GEMV_BLOCK_BYTES && config.threads() <= most_threads;
             fits && config.keeps_groups(problem) && is_small
         })
+    }
+
+    /// The same sums by four warps of 64 rows and 64 outputs, which load the least for each product, if
+    /// two such stages fit and the blocks fill the GPU.
+    fn with_square_warps(self, problem: &Problem) -> Option<Self> {
+        let (n_warps, shared_budget) =
+            (4 / self.warp_splits, MAX_SHARED_BYTES - KERNEL_SHARED_BYTES);
+        let config = Self { block_m: 64, n_tiles: 4, n_warps, shared_budget, ..self };
+        let suits = problem.experts.is_none()
+            && problem.m > 64
+            && self.format.bits() == 8
+            && matches!((self.cluster_splits, self.warp_splits), (1, 2 | 4))
+            && config.keeps_groups(problem)
+            && config.blocks(problem) >= problem.enough_busy_blocks();
+        suits.then_some(config)
     }
 
     /// The same for a prologue that makes its rows in shared memory.

@@ -140,7 +140,7 @@ fn hc_mix<A: Activation>(
 ) -> Result<()> {
     let (count, width, outputs) = (residual.values().rows(), hc.width(), hc.projection.rows());
     // Each cluster reads the weights, so beyond what the GPU holds at once, one takes several tokens.
-    let clusters = count.div_ceil(count.div_ceil(2 * rec.multiprocessors() / cluster + 1).max(1));
+    let clusters = count.div_ceil(count.div_ceil(3 * rec.multiprocessors() / cluster + 1).max(1));
     let ranks = match residual {
         Residual::InPlace { post_mix: Some(post_mix), .. } => post_mix.ranks,
         _ => None,

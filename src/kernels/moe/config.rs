@@ -33,7 +33,8 @@ impl DecodeConfig {
         // A multiprocessor needs a dozen warps or more to dequantise as fast as memory delivers, so few
         // tiles are split along K. With many, taller warps and wider stages take fewer instructions.
         let (n_tiles, most_splits, fragments, stages) = match (k, block_m, tiles_each) {
-            (_, 9.., _) => (2, 1, 1, 3),
+            (_, 17.., _) => (2, 1, 1, 3),
+            (_, 9.., _) => (2, 1, 2, 2),
             (..=LONGEST_STRETCH, _, ..64) => (1, 1, 2, 2),
             (..=LONGEST_STRETCH, ..) => (2, 1, 2, 2),
             (_, _, 64..) => (2, 1, 2, 3),

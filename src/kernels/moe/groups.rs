@@ -33,9 +33,10 @@ impl Groups {
         experts: &Experts,
     ) -> Result<Self> {
         let (choices, count) = (ids.rows() * ids.cols(), experts.up.shape().count);
-        // Room for more than the average load, so that few experts need their weights read twice.
+        // Room for more than the average load, so that few experts need their weights read twice. In
+        // decode, a block with more room also takes more registers.
         let (room, [least, largest]) = match rec.family() {
-            Family::Decode => (2 * choices, [8, 32]),
+            Family::Decode => (choices * 3 / 2, [8, 32]),
             Family::Prefill => match (experts.up.is_repacked, experts.down.is_repacked) {
                 (true, true) => (2 * choices, [PREFILL_BLOCK_M[0], LARGEST_GROUP]),
                 (false, false) => (2 * choices, PREFILL_BLOCK_M),
