@@ -104,6 +104,22 @@ fn a_prompts_first_rows_get_the_same_bits_without_the_others() {
     }
 }
 
+/// The many rows take square warps, with two splits and with four.
+#[test]
+#[ignore = "needs a GPU"]
+fn a_decode_row_gets_the_same_bits_among_hundreds() {
+    for shape in [(8192, 1024), (4096, 2048)] {
+        assert_matches_reference(1, Just(shape), |on, &(outputs, inputs)| {
+            let weights = on.weights(WeightFormat::Fp8, [1, 1, outputs, inputs], 1.0);
+            let x = on.values(250, inputs);
+            let [all, first] = [250, 37].map(|rows| {
+                projection(on, Family::Decode, &x.view(0..rows), &weights, true).remove(0)
+            });
+            vec![Output::agreement("the first rows", &first, &all), all]
+        });
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn a_long_prompt_meets_the_shared_expert() {
