@@ -2,8 +2,9 @@
 // model will have `index` positions after the request's. A cluster for each row.
 //
 //   logits  f32 [requests, VOCAB]  read
-//   drafts  i32 [requests]         written in full; -1 for padding, and some token whatever the
-//   logits
+//   drafts  i32 [requests]         written in full; -1 for padding
+//
+// Any logits give some token. A NaN is passed over, and without a finite maximum there is no noise.
 
 #include "sampling/sampler.cuh"
 
@@ -17,13 +18,9 @@ KERNEL(sample_draft, SampleDraftParams, 2) {
   if (request.slot >= 0) {
     const float* logits = p.logits + row * Config::VOCAB;
     token = reducer.best(logits);
-    if (request.temperature > 0.f) {
-      const float max_logit = logits[token];
-      const float total =
-          reducer.sum<float>(logits, [&](float logit, int) { return expf(logit - max_logit); });
-      request.position += p.index;
-      if (total == total) token = sample_token(reducer, logits, token, request);
-    }
+    request.position += p.index;
+    if (request.temperature > 0.f && fabsf(logits[token]) < -minus_infinity())
+      token = sample_token(reducer, logits, token, request);
   }
   if (rank == 0 && threadIdx.x == 0) p.drafts[row] = token;
 }

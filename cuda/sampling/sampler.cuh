@@ -9,7 +9,7 @@
 #include "common/random.cuh"
 #include "sampling/row_reducer.cuh"
 
-// `favourite` is the best logit's id.
+// `favourite` is the id of the best logit, which must be finite.
 template <class C>
 __device__ inline int sample_token(RowReducer<C>& reducer, const float* logits, int favourite,
                                    const SampleRequest& request) {
@@ -18,6 +18,7 @@ __device__ inline int sample_token(RowReducer<C>& reducer, const float* logits, 
   u64 threshold = request.top_k && request.top_k < C::VOCAB
                       ? select_best<C::THREADS>(logits, C::VOCAB, request.top_k)
                       : 0;
+  threshold = max(threshold, rank_key(minus_infinity(), LAST_INDEX));  // This cuts any NaN.
   if (request.top_p < 1.f) {
     const auto prob = [&](float logit, u64 key) {
       return key >= threshold ? expf(tempered(logit)) : 0.f;

@@ -16,6 +16,8 @@ const LONGEST_MEMORY: u64 = 256;
 /// The rate that is assumed of the first draft, and the number of steps that this counts as.
 const HOPED_RATE: f64 = 0.9;
 const HOPE_WEIGHT: f64 = 0.3;
+/// A later draft is assumed to do as well as the one before it, and that counts as so many steps.
+const LIKENESS_WEIGHT: f64 = 2.0;
 /// Until it has been measured, a further draft is taken to add this share to a step's time, or half of
 /// what the draft before it added.
 const LEAST_GROWTH: f64 = 0.05;
@@ -81,8 +83,8 @@ impl DepthController {
         let (mut best, mut best_speed, mut added) = (0, cost.recip(), 0.0);
         let (mut rate, mut reached, mut tokens) = (HOPED_RATE, 1.0, 1.0);
         for (depth, tally) in (1..=most).zip(self.tallies) {
-            // A draft that is seldom reached is taken to do as well as the one before it.
-            rate = (tally.accepted + HOPE_WEIGHT * rate) / (tally.reached + HOPE_WEIGHT);
+            let weight = if depth == 1 { HOPE_WEIGHT } else { LIKENESS_WEIGHT };
+            rate = (tally.accepted + weight * rate) / (tally.reached + weight);
             reached *= rate;
             tokens += reached;
             let hoped = (cost * LEAST_GROWTH).max(added / 2.0);

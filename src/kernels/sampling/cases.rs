@@ -10,13 +10,15 @@ use crate::kernels::sampling::{gather_rows, process_logits, sample, sample_draft
 
 pub const ROWS: usize = 48;
 
-/// Logits on a coarse grid, so that many are equal. The first rows are not finite.
+/// Logits on a coarse grid, so that many are equal. Some of the first rows are not finite.
 fn logits(on: &Operands, vocab: usize) -> Vec<f32> {
     let logit =
         |_| if on.below(50) == 0 { f32::NEG_INFINITY } else { (on.normal() * 24.0).round() / 8.0 };
     let mut logits: Vec<f32> = (0..ROWS * vocab).map(logit).collect();
     logits[on.below(vocab)] = f32::NAN;
     logits[vocab + on.below(vocab)] = f32::INFINITY;
+    // A draft passes over a NaN, with whatever filters its row has.
+    (6..14).for_each(|row| logits[row * vocab + on.below(vocab)] = f32::NAN);
     logits[2 * vocab..3 * vocab].fill(f32::NEG_INFINITY);
     logits
 }

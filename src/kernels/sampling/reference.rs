@@ -60,8 +60,7 @@ pub fn sample_draft(requests: &[SampleRequest], index: i32, logits: &[f32], draf
         }
         let request = SampleRequest { position: request.position + index, ..*request };
         let favourite = best(logits, 1)[0];
-        let finite = logits.iter().all(|logit| !(logit - logits[favourite]).is_nan());
-        let random = finite && request.temperature > 0.0;
+        let random = logits[favourite].is_finite() && request.temperature > 0.0;
         let token =
             if random { sample_token(logits, logits[favourite], &request) } else { favourite };
         *draft = token as i32;
@@ -76,6 +75,7 @@ fn candidates(
 ) -> Vec<usize> {
     let mut tokens =
         best(logits, if request.top_k == 0 { logits.len() } else { request.top_k as usize });
+    tokens.retain(|&token| !logits[token].is_nan());
     if request.top_p < 1.0 {
         let probs = |token: &usize| f64::from(tempered(*token).exp());
         let mut wanted = f64::from(request.top_p) * tokens.iter().map(probs).sum::<f64>();
@@ -183,6 +183,15 @@ mod tests {
             let mut draft = [0];
             sample_draft(&[request], index, &logits, &mut draft);
             assert_eq!(draft[0], one(&logits, SampleRequest { position: index, ..request }).token);
+        }
+    }
+
+    #[test]
+    fn a_draft_passes_over_a_nan() {
+        for position in 0..100 {
+            let (request, mut draft) = (SampleRequest { top_p: 0.9, position, ..plain() }, [0]);
+            sample_draft(&[request], 0, &[f32::NAN, 1.0, 0.5], &mut draft);
+            assert_eq!(draft[0], one(&[f32::NEG_INFINITY, 1.0, 0.5], request).token);
         }
     }
 
