@@ -8,6 +8,7 @@ use crate::format::params::{HcGateLogitsParams, HcMixParams};
 use crate::format::{Activation, Family, HC_GATES, HC_MULT, HC_SLICE};
 use crate::kernels::comm::{GroupWrite, all_reduce};
 use crate::kernels::gemm::{GemmInput, Norm};
+use crate::kernels::launches::FEW_ROWS;
 use crate::kernels::node::{Launch, descriptor, optional};
 use crate::kernels::recording::Recording;
 
@@ -124,10 +125,17 @@ fn make_gates<A: Activation>(
     partials: &mut Matrix<f32>,
     gates: NewGates<'_>,
 ) -> Result<()> {
-    if cluster_of(rec, hc).is_some() {
-        hc_gate_logits(rec, hc, residual, partials)?;
+    let has_logits = cluster_of(rec, hc).is_some();
+    // Nothing needs the gates until the sublayer ends, so the slower op waits for its long launch.
+    let are_logits_slower = has_logits && (2..=FEW_ROWS).contains(&residual.rows());
+    if has_logits {
+        hc_gate_logits(rec, hc, residual, partials, are_logits_slower)?;
     }
-    hc_sinkhorn(rec, hc, partials, gates)
+    hc_sinkhorn(rec, hc, partials, gates)?;
+    if !are_logits_slower {
+        rec.hint_side_branch();
+    }
+    Ok(())
 }
 
 fn hc_mix<A: Activation>(
@@ -192,16 +200,22 @@ fn hc_gate_logits<A: Activation>(
     hc: &HyperConnection,
     residual: &Matrix<A>,
     partials: &mut Matrix<f32>,
+    is_long: bool,
 ) -> Result<()> {
     let (count, width) = (residual.rows(), hc.width());
-    // With two outputs a warp, it needs no more registers than the GEMM whose launch it shares. With
-    // four, it takes half the instructions.
-    let (warps, n, at_once) = if count <= 8 { (8, 2, count.min(2)) } else { (HC_GATES / 4, 4, 4) };
+    // More outputs for a warp take fewer instructions. As spare blocks, it must need no more threads
+    // and registers than its launch has: the experts' if it is long, and else a dense GEMM's.
+    let (warps, n, at_once) = match count {
+        _ if is_long => (4, 1, count.next_power_of_two()),
+        ..=8 => (8, 2, count.min(2)),
+        _ => (HC_GATES / 4, 4, 4),
+    };
     let blocks = (width / HC_SLICE * HC_GATES / n).div_ceil(warps);
     // Each row of the grid reads all the weights, so there are no more than the GPU holds at once.
     let (fours, most) = (count.div_ceil(4), (3 * rec.multiprocessors() / blocks).max(1));
     let grid = [blocks, fours.div_ceil(fours.div_ceil(most).max(1))];
-    let mut node = rec.node("hc_gate_logits");
+    let node = rec.node("hc_gate_logits");
+    let mut node = if is_long { node.long() } else { node };
     let weights = node.read("projection", &hc.projection, [HC_MULT + HC_GATES, HC_MULT * width])?;
     let residual = node.read("residual", residual, [count, HC_MULT * width])?;
     let partials = node.write("partials", partials, [count, hc.partials()])?;

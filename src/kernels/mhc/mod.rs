@@ -301,10 +301,7 @@ pub fn hc_sinkhorn<A: Activation>(
     let gates = gates.declare(&mut node, hc, partials)?;
     let descriptor = HcSinkhorn { width: hc.width(), separate: gates.comb.is_some() };
     let launch = Launch::new([partials.rows(), 1], 32, descriptor);
-    node.finish(launch, move |a| gates.params(a), move |m| gates.make(m))?;
-    // Nothing needs the gates until the sublayer ends.
-    rec.hint_side_branch();
-    Ok(())
+    node.finish(launch, move |a| gates.params(a), move |m| gates.make(m))
 }
 
 /// Records starting all four copies of each token's residual as its embedding.

@@ -34,6 +34,14 @@ fn decode_mixes_in_one_launch_with_the_same_bits_for_any_number_of_tokens() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn every_form_of_the_gate_logits_gives_a_lone_tokens_bits() {
+    for tokens in [2, 3, 4, 7, 9, 255] {
+        assert_matches_reference(1, Just(tokens), |on, &tokens| mixing(on, (tokens, 4096, 24), 0));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn separate_gates_and_residuals_give_the_bits_of_the_models_mixing() {
     for (tokens, width) in [(150, 128), (3, 11 * 128), (5, 4096)] {
         for family in [Family::Decode, Family::Prefill] {
