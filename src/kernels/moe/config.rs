@@ -35,7 +35,7 @@ impl DecodeConfig {
         let (n_tiles, most_splits, fragments, stages) = match (k, block_m, tiles_each) {
             (_, 17.., _) => (2, 1, 1, 3),
             (_, 9.., _) => (2, 1, 2, 2),
-            (..=LONGEST_STRETCH, _, ..64) => (1, 1, 2, 2),
+            (..=LONGEST_STRETCH, _, ..80) => (1, 1, 2, 2),
             (..=LONGEST_STRETCH, ..) => (2, 1, 2, 2),
             (_, _, 64..) => (2, 1, 2, 3),
             _ if k > LONGEST_SPLIT_K => (1, 1, 1, 4),
