@@ -371,13 +371,17 @@ fn every_kernel_builds_at_the_real_shapes_within_sm120s_means() {
     assert_eq!(unbuilt, BTreeSet::new());
 }
 
+fn cuda_files() -> impl Iterator<Item = (PathBuf, String)> {
+    let list = |folder| std::fs::read_dir(folder).unwrap().map(|file| file.unwrap().path());
+    let read = |file: PathBuf| (file.clone(), std::fs::read_to_string(file).unwrap());
+    list(PathBuf::from("cuda")).flat_map(list).map(read)
+}
+
 /// The compiler may move such a load above the wait, so it is for weights only.
 #[test]
 fn only_the_one_function_for_weights_promises_that_memory_is_constant() {
     let mut uses = Vec::new();
-    let list = |folder| std::fs::read_dir(folder).unwrap().map(|file| file.unwrap().path());
-    for file in list(PathBuf::from("cuda")).flat_map(list) {
-        let text = std::fs::read_to_string(&file).unwrap();
+    for (file, text) in cuda_files() {
         let promises =
             |line: &&str| ["__ldg", "__restrict", ".nc"].iter().any(|word| line.contains(word));
         uses.extend(text.lines().filter(promises).map(|line| format!("{}:{line}", file.display())));
@@ -416,13 +420,10 @@ fn a_kernel_depends_only_on_the_files_that_it_includes() {
 /// Any decode kernel may share a launch at some shape, and then has its place only as arguments.
 #[test]
 fn only_a_kernels_body_reads_its_place_in_the_grid() {
-    for (name, file) in KernelSpec::files() {
-        let (before, _) = file.contents_utf8().unwrap().split_once("\nKERNEL(").unwrap();
-        let mut headers = KernelSpec::new(name, 32, &()).includes();
-        // The trace notes the time of the whole launch's first block.
-        headers.retain(|path, _| path.ends_with(".cuh") && path != "arch/ptx.cuh");
-        for text in headers.into_values().chain([before]) {
-            assert!(!text.contains("blockIdx") && !text.contains("gridDim"), "{name}");
-        }
+    // These two stand for the whole launch.
+    let is_exempt = |file: &Path| ["ptx.cuh", "parts.cuh"].iter().any(|name| file.ends_with(name));
+    for (file, text) in cuda_files().filter(|(file, _)| !is_exempt(file)) {
+        let before = text.split_once("\nKERNEL(").map_or(&*text, |(before, _)| before);
+        assert!(!before.contains("blockIdx") && !before.contains("gridDim"), "{}", file.display());
     }
 }
