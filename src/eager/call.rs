@@ -90,8 +90,8 @@ impl Call {
         if plans.len() >= MOST_PLANS {
             plans.clear();
         }
-        plans.insert(key, recorded.clone());
-        call(recorded)
+        // Another thread may have recorded the same meanwhile, and compiled it.
+        call(plans.entry(key).or_insert(recorded).clone())
     }
 
     /// The size of the workspace that [`Self::launch`] needs. It follows the arguments' shapes and

@@ -1,9 +1,12 @@
 //! What every entry point does on a GPU, shown on the projection.
 
+use std::sync::Barrier;
+use std::thread;
+
 use lockstream::bf16;
 use lockstream::cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use lockstream::cudarc::driver::{CudaContext, result};
-use lockstream::eager::{DType, Mode, Stream, linear};
+use lockstream::eager::{Call, DType, Mode, Stream, linear};
 use lockstream::{Device, Matrix};
 
 use crate::common::eager::{Held, any_strides_give_the_bits_of_dense_tensors, run};
@@ -36,6 +39,25 @@ fn one_plan_serves_tensors_at_new_addresses() {
         (x, out)
     });
     assert_eq!(results.map(|(_, out)| out.values::<bf16>()[127].to_f32()), [128.0, 256.0, 384.0]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn threads_that_meet_a_new_shape_together_share_one_plan() {
+    const THREADS: usize = 8;
+    let (device, together) = (gpu(), Barrier::new(THREADS));
+    let make = || {
+        let [weight, scale] = ones(&device);
+        let [x, out] = [(); 2].map(|()| Held::poisoned(&device, DType::BF16, &[23, 128]));
+        together.wait();
+        linear(Mode::Decode, &x.tensor, None, &weight.tensor, &scale.tensor, &out.tensor).unwrap()
+    };
+    let calls = thread::scope(|scope| {
+        [(); THREADS].map(|()| scope.spawn(make)).map(|thread| thread.join().unwrap())
+    });
+    assert!(!calls[0].is_compiled());
+    calls[0].compile().unwrap();
+    assert!(calls.iter().all(Call::is_compiled));
 }
 
 #[test]
